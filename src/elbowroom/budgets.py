@@ -1,0 +1,128 @@
+"""`budget`: a block of PyTorch code under a ceiling."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable
+from functools import wraps
+from types import TracebackType
+from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
+
+from elbowroom.core.errors import BadType, BadValue
+from elbowroom.core.frameworks import disabled, require_torch
+from elbowroom.core.sizes import Size, parse_limit, parse_size
+from elbowroom.planning.terms import Terms
+from elbowroom.report.record import Report
+
+if TYPE_CHECKING:
+    import torch
+
+    from elbowroom.torch.session import Block
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class Budget:
+    """A reusable context manager and decorator. Make one with `budget`."""
+
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        self._open: dict[int, list[Block | None]] = {}
+        """By thread."""
+        self.report = Report()
+        """What the last block did."""
+
+    def __enter__(self) -> Self:
+        block = open_block(self._terms)
+        self._open.setdefault(threading.get_ident(), []).append(block)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        thread = threading.get_ident()
+        block = self._open[thread].pop()
+        if not self._open[thread]:
+            del self._open[thread]
+        if block is not None:
+            try:
+                block.close(failed=kind is not None)
+            finally:
+                self.report = block.report()
+
+    def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
+        if (
+            inspect.isgeneratorfunction(function)
+            or inspect.iscoroutinefunction(function)
+            or inspect.isasyncgenfunction(function)
+        ):
+            raise BadType(
+                f"a budget cannot decorate {function!r}, whose body runs after the call has "
+                "returned. Use `with` around the step inside it."
+            )
+
+        @wraps(function)
+        def under_budget(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            with self:
+                return function(*args, **kwargs)
+
+        return under_budget
+
+    def __repr__(self) -> str:
+        return f"Budget({self._terms})"
+
+
+def budget(
+    limit: Size | None = None,
+    *,
+    extra: Size | None = None,
+    device: str | int | torch.device | None = None,
+    min_size: Size | None = None,
+    offload: None = None,
+) -> Budget:
+    """Run PyTorch code within a ceiling, by evicting saved activations and recomputing them.
+
+    Args:
+        limit: Ceiling on all that this process holds on the device: reserved bytes on a GPU, the
+            resident size on a CPU. A size such as "20GB", or a share such as "90%". Default: what
+            the device can give.
+        extra: Instead of `limit`, a ceiling on the tensor bytes that the block adds.
+        device: Default: the device that the block computes on.
+        min_size: Tensors at or under this size are never evicted.
+        offload: Must be None. Tensors are recomputed, never parked.
+    """
+    if callable(limit):
+        raise BadType("a budget decorates with its parentheses: write @budget() or @budget(size).")
+    if limit is not None and extra is not None:
+        raise BadValue(
+            "give either limit or extra, not both: limit counts all that the process holds, "
+            "and extra only what the block adds."
+        )
+    if offload is not None:
+        raise BadValue("offload is not available in this version: leave it out.")
+    terms = Terms(
+        limit=None if limit is None else parse_limit(limit),
+        extra=None if extra is None else parse_size(extra),
+        min_size=0 if min_size is None else parse_size(min_size),
+    )
+    if device is not None and not disabled():
+        require_torch()
+        from elbowroom.torch.targets import device_name
+
+        terms.device = device_name(device)
+    return Budget(terms)
+
+
+def open_block(terms: Terms) -> Block | None:
+    """Start to manage this thread. None if budgets are switched off."""
+    if disabled():
+        return None
+    require_torch()
+    from elbowroom.torch import session
+
+    return session.current().open(terms)

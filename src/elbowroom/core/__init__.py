@@ -1,0 +1,1 @@
+"""Sizes and errors: what every other package may import."""

@@ -1,0 +1,36 @@
+"""Every error that elbowroom raises."""
+
+
+class Error(Exception):
+    """The base of all of elbowroom's errors."""
+
+
+class BudgetExceeded(Error, MemoryError):
+    """The step does not fit, even with everything evicted that can be."""
+
+    least_bytes: int | None = None
+    """The least budget that would have got past the point of failure, where that is known."""
+
+
+class CannotRecompute(Error, RuntimeError):
+    """An evicted tensor cannot be rebuilt exactly, so backward stops instead of guessing."""
+
+
+class BadValue(Error, ValueError):
+    """An argument or setting that cannot be read or used."""
+
+
+class BadType(Error, TypeError):
+    """An argument or setting of the wrong type."""
+
+
+class UnknownSetting(Error, AttributeError):
+    """A setting that does not exist."""
+
+
+class MissingFramework(Error, ImportError):
+    """The framework that a call needs is not installed, or is too old."""
+
+
+class ThresholdWarning(UserWarning):
+    """Eviction could not keep the process under `dtr.eviction_threshold`."""

@@ -1,0 +1,14 @@
+"""MegEngine's switches. The threshold is soft, and holds from `enable()` until `disable()`."""
+
+from elbowroom import switches as _switches
+from elbowroom.switches import disable, enable, report
+
+__all__ = ["disable", "enable", "report"]
+
+eviction_threshold: int | str
+"""Counts what a budget's `limit` counts. Default 0: evict only when the device is full."""
+
+evictee_minimum_size: int | str
+"""Tensors at or under this size are never evicted. Default 1 MiB."""
+
+_switches.give_settings(__name__)

@@ -1,0 +1,200 @@
+"""One block's ceilings and counters, and the rule for making room under a ceiling."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import NamedTuple
+
+from elbowroom.core.errors import ThresholdWarning
+from elbowroom.core.sizes import format_size
+from elbowroom.planning.gauges import Gauge, TensorBytes
+from elbowroom.planning.values import Need
+from elbowroom.report.record import Report
+
+Evict = Callable[[int], int]
+
+_REFRESH_SECONDS = 0.1
+
+
+class Breach(NamedTuple):
+    """Why a ceiling cannot be kept."""
+
+    problem: str
+    least: int | None
+
+
+class Ceiling:
+    """A level that must not be passed."""
+
+    def __init__(self, gauge: Gauge, size: int) -> None:
+        self.gauge, self.size = gauge, size
+        self.peak = 0
+        self._room = max(-gauge.shortfall(size, 0), 0)
+
+    def admit(self, need: Need, evict: Evict) -> Breach | None:
+        """Evict until `need` fits. The last word on whether it does goes to what is certain."""
+        gauge = self.gauge
+        if gauge.shortfall(self.size, self._wanted(need)) > 0:
+            level = self._squeeze(self.size, need, evict)
+            if level + need.certain > self.size:
+                return Breach(
+                    f"{format_size(need.certain)} more does not fit: {format_size(level)} of "
+                    f"{self} is taken.",
+                    level + max(need.certain, 1),
+                )
+        gauge.expect(need)
+        return None
+
+    def overshoot(self) -> Breach | None:
+        """A level above the ceiling that has been seen since the last call."""
+        high, self.gauge.high = self.gauge.high, 0
+        if high > self.peak:
+            self.peak = high
+        if high <= self.size:
+            return None
+        return Breach(
+            f"Memory reached {format_size(high)}, which is {format_size(high - self.size)} over "
+            f"{self}. No operator announced it.",
+            high,
+        )
+
+    def new_step(self) -> None:
+        self._room = max(self._room, -self.gauge.shortfall(self.size, 0))
+
+    def _wanted(self, need: Need) -> int:
+        gauge = self.gauge
+        margin = min(gauge.margin + gauge.surprise, self._room // 3)
+        return need.cautious + margin + need.unpaged * gauge.counts_pages
+
+    def _squeeze(self, size: int, need: Need, evict: Evict) -> int:
+        gauge = self.gauge
+        wanted = self._wanted(need) + min(gauge.stride, self._room // 16)
+        while True:
+            level = gauge.settle(size)
+            short = gauge.shortfall(size, wanted)
+            if short <= 0 or not evict(short):
+                return level
+
+    def __str__(self) -> str:
+        return f"the budget of {format_size(self.size)} ({self.gauge.measure})"
+
+
+class Capacity(Ceiling):
+    """What the device can give. It moves as other processes come and go, so it promises nothing."""
+
+    def __init__(self, gauge: Gauge, read: Callable[[], int]) -> None:
+        super().__init__(gauge, read())
+        self._read, self._read_at = read, monotonic()
+
+    def overshoot(self) -> None:
+        super().overshoot()
+
+    def new_step(self) -> None:
+        self._refresh()
+
+    def _squeeze(self, size: int, need: Need, evict: Evict) -> int:
+        self._refresh()
+        return super()._squeeze(self.size, need, evict)
+
+    def _refresh(self) -> None:
+        if monotonic() - self._read_at > _REFRESH_SECONDS:
+            self.size, self._read_at = self._read(), monotonic()
+
+    def __str__(self) -> str:
+        return f"the {format_size(self.size)} that the device can give ({self.gauge.measure})"
+
+
+class Threshold(Ceiling):
+    """A soft ceiling. One that cannot be kept gives way for the rest of the step, and warns once.
+
+    Evicting all at every operator would make the step quadratic, so it gives way in doubling steps.
+    """
+
+    def __init__(self, gauge: Gauge, size: int) -> None:
+        super().__init__(gauge, size)
+        self._warned = False
+        self._grace = self._stride = 0
+
+    def admit(self, need: Need, evict: Evict) -> None:
+        gauge, size = self.gauge, self.size + self._grace
+        if self.size and gauge.shortfall(size, self._wanted(need)) > 0:
+            over = self._squeeze(size, need, evict) + need.certain - size
+            if over > 0:
+                self.give_way(over + gauge.margin + gauge.stride, need)
+        gauge.expect(need)
+
+    def overshoot(self) -> None:
+        super().overshoot()
+
+    def new_step(self) -> None:
+        super().new_step()
+        self._grace = self._stride = 0
+
+    def move(self, size: int) -> None:
+        self.size, self._warned, self._room = size, False, 0
+        self.new_step()
+
+    def give_way(self, nbytes: int, need: Need) -> None:
+        self._stride = max(2 * self._stride, 4 * need.cautious)
+        self._grace += nbytes + self._stride
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"eviction cannot keep this process under the threshold of "
+                f"{format_size(self.size)} ({self.gauge.measure}); the step goes on above it",
+                ThresholdWarning,
+                stacklevel=2,
+            )
+
+
+@dataclass(eq=False)
+class Account:
+    """One block on one device. The first ceiling is the one that the report shows."""
+
+    device: str
+    ceilings: list[Ceiling]
+    tensors: TensorBytes
+    min_size: int = 0
+    enforced: bool = True
+    """False while it is not yet known that this is the device that the block computes on."""
+    first_storage: int = 0
+    """Storages numbered from here on were made in this block."""
+    surprise: int = 0
+    """What earlier blocks saw appear unannounced."""
+    training: bool = False
+    evictions: int = 0
+    recomputed_ops: int = 0
+    cost: float = 0.0
+    recompute_cost: float = 0.0
+    kept_bytes: dict[str, int] = field(default_factory=dict)
+    notes: set[str] = field(default_factory=set)
+
+    def begin_training(self) -> None:
+        """The first tensor is being saved. Loading a model is no guide to what a step allocates."""
+        if not self.training:
+            self.training = True
+            for ceiling in self.ceilings:
+                ceiling.gauge.shortfall(ceiling.size, 0)
+                ceiling.gauge.surprise = self.surprise
+
+    def close(self) -> Breach | None:
+        for ceiling in self.ceilings:
+            ceiling.gauge.close()
+        return next(filter(None, [ceiling.overshoot() for ceiling in self.ceilings]), None)
+
+    def report(self) -> Report:
+        shown = self.ceilings[0]
+        return Report(
+            device=self.device,
+            measure=shown.gauge.measure,
+            budget_bytes=shown.size or self.ceilings[-1].size,
+            peak_bytes=max(shown.peak, shown.gauge.high),
+            evictions=self.evictions,
+            recomputed_ops=self.recomputed_ops,
+            recompute_share=self.recompute_cost / ((self.cost + self.recompute_cost) or 1),
+            kept_bytes=self.kept_bytes,
+            notes=tuple(sorted(self.notes)),
+        )

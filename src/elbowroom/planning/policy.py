@@ -1,0 +1,129 @@
+"""Which value to evict next.
+
+The victim has the least `cost / (bytes x distance)`, after Kirisame et al., "Dynamic Tensor
+Rematerialization" (ICLR 2021). Cost includes the evicted neighbours on both sides, so that runs of
+evicted values stay short. Where the paper has staleness, distance is how far backward still has
+to travel to reach the value, since it visits the program in reverse.
+
+Candidates sit on shelves of about equal cost per byte, each ordered by last use. Only the front
+of each shelf can win, so a choice looks at a few dozen entries however many tensors there are.
+An entry is priced again when it comes up, and moved if its neighbours have changed.
+"""
+
+from __future__ import annotations
+
+from heapq import heapify, heappop, heappush
+from itertools import count
+from math import log2
+from weakref import ref
+
+from elbowroom.planning.values import Claim, Recipe, Region, Value
+
+_SHELVES_PER_DOUBLING = 2
+_LONGEST_WALK = 64
+_FIRST_TIDY = 4096
+_PATIENCE = 8
+_tickets = count(1)
+
+_Entry = tuple[int, int, "ref[Claim]"]
+"""Last use, ticket, claim."""
+
+
+def eviction_cost(value: Value, recipe: Recipe) -> float:
+    """The cost of the whole run of absent values that `value` would be part of."""
+    regions: set[Region] = {debt.region.root() for debt in value.debts()}
+    cost, todo, seen = 0.0, [recipe], {recipe}
+    while todo:
+        recipe = todo.pop()
+        if (debt := recipe.debt()) is not None:
+            regions.add(debt.region.root())
+            continue
+        cost += recipe.cost
+        if len(seen) > _LONGEST_WALK:
+            cost *= 2
+            break
+        for source in recipe.inputs:
+            if source.recipe is not None and source.recipe not in seen and source.home() is None:
+                seen.add(source.recipe)
+                todo.append(source.recipe)
+    return cost + sum([max(region.cost, 0.0) for region in regions])
+
+
+class Victims:
+    """The claims that might be evicted. It holds them weakly, and prices none until asked."""
+
+    def __init__(self) -> None:
+        self._unpriced: list[_Entry] = []
+        self._shelves: dict[float, list[_Entry]] = {}
+        self._put_off: list[_Entry] = []
+        self._patience = _PATIENCE
+        self._tidy_at = 0
+
+    def offer(self, claim: Claim) -> None:
+        """Add a claim, or say that its cost may have fallen."""
+        if claim.value.recipe is not None and claim.value.nbytes:
+            claim.ticket = ticket = next(_tickets)
+            self._unpriced.append((0, ticket, ref(claim)))
+            if ticket > self._tidy_at:
+                self._tidy(ticket)
+
+    def take(self, position: int) -> Claim | None:
+        """Remove and return the best victim when the program is at `position`."""
+        shelves = self._shelves
+        self._patience -= 1
+        if self._patience < 0:
+            self.reconsider()
+        while self._unpriced:
+            if found := _priced(self._unpriced.pop()):
+                self._shelve(*found)
+        while shelves:
+            best = min(
+                shelves, key=lambda price: price / (abs(position - shelves[price][0][0]) + 1)
+            )
+            entry = heappop(shelves[best])
+            if not shelves[best]:
+                del shelves[best]
+            if found := _priced(entry):
+                claim, price = found
+                if price <= best and claim.value.last_use <= entry[0]:
+                    return claim
+                self._shelve(claim, price)
+        return None
+
+    def put_off(self, claim: Claim) -> None:
+        """A victim could not go yet. It comes up again later, or after `reconsider`."""
+        self._put_off.append((0, claim.ticket, ref(claim)))
+
+    def reconsider(self) -> bool:
+        """Bring back the claims that were put off. False if there are none."""
+        entries, self._put_off = self._put_off, []
+        self._unpriced += entries
+        self._patience = _PATIENCE + 2 * len(entries)
+        return bool(entries)
+
+    def _shelve(self, claim: Claim, price: float) -> None:
+        entry = (claim.value.last_use, claim.ticket, ref(claim))
+        heappush(self._shelves.setdefault(price, []), entry)
+
+    def _tidy(self, ticket: int) -> None:
+        """Drop dead entries, seldom enough that the cost per offer is constant."""
+        for entries in (self._unpriced, self._put_off, *self._shelves.values()):
+            entries[:] = [entry for entry in entries if _claim(entry)]
+            heapify(entries)
+        self._shelves = {price: shelf for price, shelf in self._shelves.items() if shelf}
+        left = len(self._unpriced) + len(self._put_off) + sum(map(len, self._shelves.values()))
+        self._tidy_at = ticket + max(left, _FIRST_TIDY)
+
+
+def _claim(entry: _Entry) -> Claim | None:
+    claim = entry[2]()
+    return claim if claim and claim.ticket == entry[1] and claim.data is not None else None
+
+
+def _priced(entry: _Entry) -> tuple[Claim, float] | None:
+    claim = _claim(entry)
+    if claim is None or claim.value.recipe is None:
+        return None
+    per_byte = eviction_cost(claim.value, claim.value.recipe) / claim.value.nbytes
+    shelf = round(log2(per_byte) * _SHELVES_PER_DOUBLING)
+    return claim, 2 ** (shelf / _SHELVES_PER_DOUBLING)

@@ -1,0 +1,270 @@
+"""Eviction and replay, for any framework.
+
+Invariant: every live claim has its data, or a debt whose claims keep the same promise. So whatever
+autograd has saved can always be rebuilt, and nothing else is kept: a value that no claim reaches
+dies when the program drops it, exactly as without a budget.
+
+To evict is to trade a claim's data for a debt. To restore is to pay debts, oldest first. A replay
+in program order needs no more room than that stretch of the program did, and no recursion.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from typing import Any
+
+from elbowroom.core.errors import CannotRecompute
+from elbowroom.planning.policy import Victims
+from elbowroom.planning.values import Claim, Debt, Need, Recipe, Slot, Value, nothing
+from elbowroom.report.reasons import Reason
+
+
+class Pool(ABC):
+    """The values of one device. A framework fills in the abstract methods."""
+
+    def __init__(self) -> None:
+        self.position = 0
+        """Where the program is: it rises through forward and falls through backward."""
+        self.min_size = 0
+        self.victims = Victims()
+        self._locked: Counter[Value] = Counter()
+
+    @abstractmethod
+    def check(self, value: Value) -> None:
+        """Call `supersede` if the storage of a resident value may no longer hold it."""
+
+    @abstractmethod
+    def vouch(self, value: Value) -> None:
+        """As `check`, when a debt is about to rely on the value until it is paid."""
+
+    @abstractmethod
+    def isolate(self, value: Value) -> bool:
+        """Leave the claim as the only holder of the data. False if the program still has it."""
+
+    @abstractmethod
+    def duplicate(self, data: Any) -> Any:
+        """A copy of the data."""
+
+    @abstractmethod
+    def run(self, recipe: Recipe, inputs: list[Any]) -> list[Any]:
+        """Replay a recipe on the data of its inputs, and return that of its outputs."""
+
+    @abstractmethod
+    def house(self, value: Value, data: Any) -> None:
+        """Note that `data`, which only the pool holds, now is `value`."""
+
+    @abstractmethod
+    def make_room(self, need: Need, last_try: bool = True) -> bool:
+        """Evict until `need` fits. If it cannot: raise on the last try, else return False."""
+
+    @abstractmethod
+    def count_eviction(self) -> None: ...
+
+    def save(self, value: Value) -> Slot:
+        """Keep a resident value available for as long as the returned slot lives."""
+        value.last_use = self.position
+        return value.slot() or Slot(self._claim(value))
+
+    def supersede(self, old: Value, new: Value) -> None:
+        """The storage that held `old` holds `new` from now on."""
+        new.home, old.home = old.home, nothing
+        claim, slot = old.claim(), old.slot()
+        if slot is not None:
+            slot.point_at(self._claim(new))
+            old.slot = nothing
+        if claim is not None and claim.data is new.home():
+            claim.data = None
+            if old.waiters:
+                self.owe(claim)  # now, while its own inputs are still there
+
+    def evict(self, nbytes: int) -> int:
+        """Free at least `nbytes` if possible, and return how many were freed."""
+        freed, reconsidered = 0, False
+        while freed < nbytes:
+            if claim := self.victims.take(self.position):
+                freed += self._try_evict(claim)
+            elif reconsidered or not self.victims.reconsider():
+                break
+            else:
+                reconsidered = True
+        return freed
+
+    def restore(self, claim: Claim) -> Any:
+        """The data of a claim, recomputed if need be."""
+        if claim.data is None and not self._pay(claim, last_try=False):
+            # The replay's own resident inputs crowd it out: let them go too, and start further back.
+            self.evict(1 << 62)
+            self._pay(claim, last_try=True)
+        return claim.data
+
+    def owe(self, claim: Claim) -> bool:
+        """Give a claim a debt, so that it can do without its data. False if it has no recipe."""
+        if claim.debt is not None:
+            return True
+        wanted_by: dict[Claim, Claim] = {}  # also keeps new claims alive until debts hold them
+        owing = self._trace(claim, wanted_by)
+        for recipe, debtor in sorted(owing, key=lambda pair: pair[0].position):
+            debtor.debt = debt = recipe.debt() or Debt(recipe, [*map(self._claim, recipe.inputs)])
+            for waiter in debtor.value.debts():
+                waiter.region.join(debt.region)
+        return bool(owing)
+
+    def preserve(self, value: Value, copied: int = 0) -> int:
+        """Before a resident value is overwritten, see that no debt needs its storage.
+
+        A value with a recipe can be rebuilt. For one without, either it is copied, or what depends
+        on it comes back for good, if that is no larger than this copy and the `copied` bytes before
+        it. Returns the bytes copied now.
+        """
+        claim = value.claim()
+        if claim is None or not value.waiters or self.owe(claim):
+            return 0
+        for dependent in _saved_dependents(value, value.nbytes + copied):
+            self.restore(dependent)
+            dependent.value.forget(Reason.INPUT_GONE)
+        if not value.waiters:
+            return 0
+        self.make_room(Need(value.nbytes, value.nbytes))
+        claim.data = self.duplicate(claim.data)
+        return value.nbytes
+
+    def _claim(self, value: Value) -> Claim:
+        claim = value.claim()
+        if claim is None:
+            claim = Claim(value, value.home())
+            if claim.data is not None:
+                self.victims.offer(claim)
+        return claim
+
+    def _trace(self, target: Claim, wanted_by: dict[Claim, Claim]) -> list[tuple[Recipe, Claim]]:
+        """The claims that need a debt if `target` is to have one; none if an input is lost."""
+        owing, todo = [], [target]
+        while todo:
+            claim = todo.pop()
+            recipe = claim.value.recipe
+            if recipe is None:
+                while claim is not target:
+                    claim = wanted_by[claim]
+                    claim.value.forget(Reason.INPUT_GONE)
+                return []
+            owing.append((recipe, claim))
+            for value in recipe.inputs:
+                if not value.waiters and value.home() is not None:
+                    self.vouch(value)
+                source = self._claim(value)
+                if source not in wanted_by:
+                    wanted_by[source] = claim
+                    if source.data is None and source.debt is None:
+                        todo.append(source)
+        return owing
+
+    def _try_evict(self, claim: Claim) -> int:
+        value = claim.value
+        if value.nbytes <= self.min_size:
+            return 0
+        if self._locked.get(value) or not self.isolate(value):
+            self.victims.put_off(claim)
+            return 0
+        self.check(value)
+        if claim.data is None or not self.owe(claim):
+            return 0
+        claim.data = None
+        if (data := value.home()) is not None:
+            claim.data, claim.debt = data, None
+            self.victims.put_off(claim)
+            return 0
+        self.count_eviction()
+        return value.nbytes
+
+    def _pay(self, target: Claim, last_try: bool) -> bool:
+        debts = self._debts_behind(target)
+        self._locked = locked = Counter(claim.value for debt in debts for claim in debt.claims)
+        locked[target.value] += 1
+        try:
+            while debts:
+                if not self._replay(debts[-1], last_try):
+                    return False
+                locked.subtract(debts.pop().recipe.inputs)
+        finally:
+            self._locked = Counter()
+        return True
+
+    def _debts_behind(self, target: Claim) -> list[Debt]:
+        """What must be replayed to restore `target`, latest first."""
+        debts: set[Debt] = set()
+        todo, seen = [target], {target}
+        while todo:
+            claim = todo.pop()
+            if claim.data is not None:
+                self.check(claim.value)
+            if claim.data is not None:
+                continue
+            if not self.owe(claim) or claim.debt is None:
+                raise CannotRecompute(_OVERWRITTEN)
+            debts.add(claim.debt)
+            fresh = [source for source in claim.debt.claims if source not in seen]
+            seen.update(fresh)
+            todo += fresh
+        return sorted(debts, key=lambda debt: -debt.recipe.position)
+
+    def _replay(self, debt: Debt, last_try: bool) -> bool:
+        recipe, claims = debt.recipe, debt.claims
+        copied = [index for index in recipe.overwrites if not _expendable(claims[index].value)]
+        need = recipe.need.plus(sum([claims[index].value.nbytes for index in copied]))
+        if not self.make_room(need, last_try):
+            return False
+        inputs = [claim.data for claim in claims]
+        for index in recipe.overwrites:
+            value = claims[index].value
+            if _expendable(value):
+                claims[index].data, value.home = None, nothing
+            else:
+                if index not in copied:  # making room has just made something depend on it
+                    self.make_room(need.plus(value.nbytes))
+                inputs[index] = self.duplicate(inputs[index])
+        for output, data in zip(recipe.outputs, self.run(recipe, inputs), strict=True):
+            made = output()
+            if made is not None and (claim := made.claim()) is not None and claim.debt is debt:
+                self.house(made, data)
+                claim.data, claim.debt = data, None
+                self.victims.offer(claim)
+        recipe.debt = nothing
+        debt.region.root().cost -= recipe.cost
+        for claim in claims:
+            self.victims.offer(claim)
+        return True
+
+
+def _expendable(value: Value) -> bool:
+    """Whether the one replay that waits for this value may overwrite it."""
+    return len(value.waiters or ()) == 1 and value.slot() is None and value.recipe is not None
+
+
+def _saved_dependents(value: Value, most_bytes: int) -> list[Claim]:
+    """The saved, evicted values that wait for `value`; none if they exceed `most_bytes`."""
+    found: list[Claim] = []
+    todo, seen = [value], {value}
+    while todo:
+        for debt in todo.pop().debts():
+            for output in debt.recipe.outputs:
+                made = output()
+                claim = made and made.claim()
+                if not claim or claim.debt is not debt or claim.value in seen:
+                    continue
+                seen.add(claim.value)
+                if claim.value.slot() is None:
+                    todo.append(claim.value)
+                    continue
+                found.append(claim)
+                most_bytes -= claim.value.nbytes
+                if most_bytes < 0:
+                    return []
+    return found
+
+
+_OVERWRITTEN = (
+    "an evicted tensor cannot be recomputed: a tensor that it was made from has been modified by "
+    "an inplace operation that the budget could not see (after the block ended, through NumPy or "
+    "by a raw kernel). Run backward before that write, or give the step a clone of that tensor."
+)

@@ -1,0 +1,21 @@
+"""What the user asked a block to keep to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from elbowroom.core.sizes import Share
+
+
+@dataclass
+class Terms:
+    """With none of `limit`, `extra` and `threshold`, the ceiling is what the device can give."""
+
+    limit: int | Share | None = None
+    extra: int | None = None
+    threshold: int | None = None
+    """A soft limit; 0 is none."""
+    device: str | None = None
+    min_size: int = 0
+    surprise: int = 0
+    """The most that earlier blocks saw appear unannounced."""

@@ -1,0 +1,1 @@
+"""What a block did, as data and as text."""

@@ -1,0 +1,51 @@
+"""The report of one block."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from elbowroom.core.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a block did. It holds no tensor."""
+
+    device: str | None = None
+    """None if no block has run."""
+    measure: str = ""
+    """What `budget_bytes` and `peak_bytes` count."""
+    budget_bytes: int = 0
+    peak_bytes: int = 0
+    evictions: int = 0
+    recomputed_ops: int = 0
+    offloaded_bytes: int = 0
+    recompute_share: float = 0.0
+    """The modelled share of operator time that went to recomputation."""
+    kept_bytes: dict[str, int] = field(default_factory=dict)
+    """The block's tensors in memory as backward began, by the reason each was there."""
+    notes: tuple[str, ...] = ()
+    """Parts of the block that ran unmanaged."""
+
+    def __str__(self) -> str:
+        if self.device is None:
+            return "elbowroom: nothing has run under this budget"
+        lines = [
+            self.headline(),
+            f"  {self.evictions:,} evictions, {self.recomputed_ops:,} operators recomputed "
+            f"(about {self.recompute_share:.0%} of the time)",
+        ]
+        if self.kept_bytes:
+            lines += ["  kept in memory:", *by_reason(self.kept_bytes)]
+        return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])
+
+    def headline(self) -> str:
+        return (
+            f"elbowroom: peak {format_size(self.peak_bytes)} of {format_size(self.budget_bytes)} "
+            f"({self.measure}, {self.device})"
+        )
+
+
+def by_reason(kept: dict[str, int]) -> list[str]:
+    rows = sorted(kept.items(), key=lambda row: -row[1])
+    return [f"  {format_size(nbytes):>12}  {reason}" for reason, nbytes in rows]

@@ -1,0 +1,112 @@
+"""An operator call taken apart into its tensors and the rest, and put together again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from elbowroom.torch import private
+from elbowroom.torch.operators import Traits
+
+_HOLE = object()
+_SEQUENCES = (list, tuple)
+
+
+class Call:
+    """A call that is about to run. `form` is its arguments with a hole for each tensor."""
+
+    __slots__ = ("args", "dense", "form", "kwargs", "owners", "tensors", "traits")
+
+    def __init__(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.traits, self.args, self.kwargs = traits, args, kwargs
+        self.tensors: list[Tensor] = []
+        self.owners: list[int] = []
+        """For each tensor, the index in the schema of the argument that it came in."""
+        form = [self._hollow(value, index) for index, value in enumerate(args)]
+        for name, value in kwargs.items():
+            form.append(self._hollow(value, traits.arguments.get(name, -1)))
+        self.form = Form((tuple(form), tuple(kwargs)))
+        self.dense = all([private.kind(tensor).dense for tensor in self.tensors])
+
+    def argument(self, name: str) -> Any:
+        return self.traits.argument(name, self.args, self.kwargs)
+
+    def device(self) -> torch.device | None:
+        """Where the results go. None: the default, which is the CPU."""
+        asked = self.kwargs.get("device")
+        if isinstance(asked, torch.device):
+            if asked.type == "cuda" and asked.index is None:
+                return torch.device("cuda", torch.cuda.current_device())
+            return asked if asked.type != "cpu" else None
+        for tensor, owner in zip(self.tensors, self.owners, strict=True):
+            if not tensor.is_cpu:
+                return tensor.device
+            if owner in self.traits.writes and not self.traits.opaque:
+                break
+        return None
+
+    def _hollow(self, value: Any, owner: int) -> Any:
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+            self.owners.append(owner)
+            return _HOLE
+        if isinstance(value, _SEQUENCES):
+            return tuple([self._hollow(item, owner) for item in value])
+        return value
+
+
+class Form(tuple[tuple[Any, ...], tuple[str, ...]]):
+    """The values of a call's arguments, and the names of the last few."""
+
+    __slots__ = ()
+
+    def fill(self, tensors: Iterable[Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        values, names = self
+        filled = _fill(values, iter(tensors))
+        split = len(filled) - len(names)
+        return filled[:split], dict(zip(names, filled[split:], strict=True))
+
+    def sizes_key(self, numbers_matter: bool) -> tuple[Any, ...]:
+        """Equal for two calls whose results have equal sizes, given equal tensor layouts."""
+        return _key(self[0], numbers_matter), self[1]
+
+
+def _fill(values: tuple[Any, ...], tensors: Any) -> list[Any]:
+    return [
+        next(tensors)
+        if value is _HOLE
+        else _fill(value, tensors)
+        if type(value) is tuple
+        else value
+        for value in values
+    ]
+
+
+_BY_VALUE = {object, str, bool, torch.dtype, torch.device, torch.layout, torch.memory_format}
+
+
+def _key(values: tuple[Any, ...], numbers_matter: bool) -> tuple[Any, ...]:
+    key: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind is tuple:
+            key.append(_key(value, numbers_matter))
+        elif kind in _BY_VALUE:
+            key.append(value)
+        elif numbers_matter and (kind is int or kind is float):
+            key.append((kind, value))
+        else:
+            key.append(kind)
+    return tuple(key)
+
+
+def results(returned: Any) -> list[Tensor]:
+    """The tensors that an operator returned."""
+    if isinstance(returned, Tensor):
+        return [returned]
+    if isinstance(returned, _SEQUENCES):
+        return [tensor for item in returned for tensor in results(item)]
+    return []

@@ -1,0 +1,112 @@
+"""The live storages of one device: which exist, which block made them, and when they die."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import count
+from weakref import ref
+
+from torch import UntypedStorage
+
+from elbowroom.planning.accounts import Account
+from elbowroom.planning.values import Value
+from elbowroom.report.reasons import Reason
+from elbowroom.torch.fingerprints import Fingerprint
+
+_numbers = count(1)
+EXISTING = 0
+"""The number of every storage that no open block made."""
+
+
+class Cell(ref[UntypedStorage]):
+    """A storage, held weakly, and the value that it has now."""
+
+    __slots__ = (
+        "checked_in", "exposed", "fingerprint", "flagged", "key", "label", "nbytes", "number",
+        "parameter", "saved", "sealed", "untouched", "value",
+    )  # fmt: skip
+
+    key: int
+    number: int
+    nbytes: int
+    value: Value
+    label: object
+    """Prints as a description of the tensor."""
+    flagged: bool
+    """We set the copy-on-write flag, so a write by anyone leaves a trace."""
+    exposed: bool
+    """A pointer to it may be out there, so a flag would prove nothing."""
+    sealed: bool
+    """Only the pool can reach it."""
+    parameter: bool
+    saved: bool
+    untouched: bool
+    """Allocated or mapped, and perhaps not yet backed by real pages."""
+    fingerprint: Fingerprint | None
+    checked_in: int
+    """The backward pass in which the fingerprint was last found to match."""
+
+
+class Cells:
+    """Deaths are queued by the interpreter itself, on any thread, and booked by `sweep`."""
+
+    def __init__(self, accounts: list[Account]) -> None:
+        self._accounts = accounts
+        self._by_id: dict[int, Cell] = {}
+        self._dead: deque[Cell] = deque()
+        self._on_death = self._dead.append
+        self.recorded: dict[int, Cell] = {}
+        """Those that were given a recipe since the history was last cut."""
+
+    def find(self, storage: UntypedStorage) -> Cell | None:
+        cell = self._by_id.get(id(storage))
+        return cell if cell is not None and cell() is storage else None
+
+    def home_of(self, value: Value) -> Cell | None:
+        storage = value.home()
+        return None if storage is None else self.find(storage)
+
+    def add(self, storage: UntypedStorage, why: Reason, label: object, new: bool = True) -> Cell:
+        if self._dead:
+            self.sweep()
+        cell = Cell(storage, self._on_death)
+        cell.key, cell.label, cell.nbytes = id(storage), label, storage.nbytes()
+        cell.number = next(_numbers) if new else EXISTING
+        cell.value = Value(cell.nbytes, why, ref(storage))
+        cell.flagged = cell.exposed = cell.sealed = cell.parameter = cell.saved = False
+        cell.untouched, cell.fingerprint, cell.checked_in = False, None, -1
+        self._by_id[cell.key] = cell
+        self._book(cell, cell.nbytes)
+        return cell
+
+    def resized(self, cell: Cell, nbytes: int) -> None:
+        """A reallocation frees the old bytes and makes new ones."""
+        if nbytes != cell.nbytes:
+            self._book(cell, -cell.nbytes)
+            cell.number, cell.nbytes = next(_numbers), nbytes
+            cell.value.nbytes = nbytes
+            self._book(cell, nbytes)
+
+    def sweep(self) -> None:
+        while self._dead:
+            cell = self._dead.popleft()
+            self._book(cell, -cell.nbytes)
+            if self._by_id.get(cell.key) is cell:
+                del self._by_id[cell.key]
+                self.recorded.pop(cell.key, None)
+
+    def live(self) -> Iterator[tuple[Cell, UntypedStorage]]:
+        self.sweep()
+        for cell in list(self._by_id.values()):
+            if (storage := cell()) is not None:
+                yield cell, storage
+
+    def _book(self, cell: Cell, nbytes: int) -> None:
+        for account in self._accounts:
+            if cell.number >= account.first_storage:
+                account.tensors.add(nbytes)
+
+
+def next_number() -> int:
+    return next(_numbers)

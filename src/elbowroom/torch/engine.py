@@ -1,0 +1,237 @@
+"""The engine of one thread on one device: its blocks, and the tensors that autograd saves.
+
+It lives while a block is open or a handle is alive, so a graph can outlast its block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from elbowroom.planning.accounts import Account
+from elbowroom.planning.values import Need, nothing
+from elbowroom.report.reasons import Reason
+from elbowroom.report.refusal import Kept, totals
+from elbowroom.torch import private
+from elbowroom.torch.calls import Call
+from elbowroom.torch.cells import Cell
+from elbowroom.torch.handles import Handle
+from elbowroom.torch.layouts import bytes_of
+from elbowroom.torch.recorder import Recorder
+from elbowroom.torch.watch import is_parameter
+
+_LONGEST_HISTORY = 25_000
+
+
+class Graph:
+    """Held by every handle: while it lives, something may yet be unpacked."""
+
+    __slots__ = ("__weakref__", "engine")
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+
+class Engine(Recorder):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._graph: Callable[[], Graph | None] = nothing
+        self._in_backward = self._backward_ran = False
+        self._cut_at = _LONGEST_HISTORY
+        self.spent = False
+        """Its last block has ended, and left no graph."""
+        self._counted_at: dict[Account, int] = {}
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """For our own tensor operations, outside the mode's handler."""
+        with self.lock, private.no_torch_function(), private.backend_only():
+            self.cells.sweep()
+            yield
+
+    def open(self, account: Account) -> None:
+        with self.working():
+            if not self.accounts:
+                self._backward_ran = False
+                self.new_step()
+            self.accounts.append(account)
+            self.update_accounts()
+            self.make_room(Need(0, 0))
+
+    def close(self, account: Account, failed: bool) -> None:
+        with self.working():
+            try:
+                if self.accounts == [account]:
+                    self._end(failed)
+                if not account.kept_bytes:
+                    self._count_kept(account)
+            finally:
+                self.accounts[:] = [other for other in self.accounts if other is not account]
+                self._counted_at.pop(account, None)
+                self.update_accounts()
+                breach = account.close()
+            if breach and not failed:
+                raise self.refuse(account, breach)
+
+    def reconfigure(self) -> None:
+        """A setting of an open block has changed."""
+        with self.working():
+            self.update_accounts()
+            for cell, _ in self.cells.live():
+                if (claim := cell.value.claim()) is not None:
+                    self.victims.offer(claim)
+
+    def dispatch(self, call: Call) -> Any:
+        with self.lock:
+            in_backward = self._advance()
+        if torch.is_grad_enabled():
+            return self.execute(call, None)
+        if in_backward:
+            return self.execute(call, Reason.GRADIENT)
+        return self.execute(call, None if self._graph() else Reason.NO_GRAD)
+
+    def pack(self, handle: Handle, fresh: bool) -> None:
+        with self.lock:
+            self._advance()
+            handle.graph = self._graph() or self._new_graph()
+            handle.position = self.position = self.clock
+            tensor = handle.tensor
+            cell = self.cell_of(tensor, fresh)
+            assert cell is not None
+            cell.saved, cell.untouched, cell.sealed = True, False, False
+            if cell.value.recipe is not None:
+                if self.on_side_stream():
+                    with self.working():
+                        self.expose(cell, tensor.untyped_storage())
+                elif tensor.requires_grad and is_parameter(tensor):
+                    cell.value.forget(Reason.IN_USE)
+                else:
+                    handle.join(self.save(cell.value))
+
+    def unpack(self, handle: Handle) -> Tensor:
+        with self.lock:
+            self._advance()
+            self.position = handle.position
+            if handle.layout is None or handle.slot is None:
+                return handle.tensor
+            with self.working():
+                slot = handle.slot
+                storage = self.restore(slot.claim)
+                self.unseal(slot.claim.value)
+                if self.on_side_stream():
+                    self._lend(storage)
+                return handle.over(storage, handle.layout)
+
+    def before_resize(self, storage: UntypedStorage, nbytes: int) -> None:
+        with self.working():
+            cell = self.cell_of(tensor := bytes_of(storage), fresh=False)
+            if cell is not None:
+                self.before_write(cell, tensor, Reason.EXPOSED)
+                self.make_room(Need(nbytes, nbytes))
+
+    def after_resize(self, storage: UntypedStorage) -> None:
+        with self.lock:
+            if (cell := self.cells.find(storage)) is not None:
+                self.cells.resized(cell, storage.nbytes())
+
+    def abandon(self) -> None:
+        """In a forked child, where no kernel may be run: stop managing, and take the flags off."""
+        self.accounts.clear()
+        self.update_accounts()
+        self._unflag_all()
+
+    def census(self, account: Account, pinned: bool) -> list[Kept]:
+        everything = account.ceilings[0].gauge.measure != account.tensors.measure
+        return [
+            Kept(cell.nbytes, str(cell.label), self._reason(cell, pinned))
+            for cell, _ in self.cells.live()
+            if cell.nbytes and (cell.number >= account.first_storage or (everything and pinned))
+        ]
+
+    def _reason(self, cell: Cell, pinned: bool) -> Reason:
+        value = cell.value
+        if value.recipe is None:
+            return (
+                value.why
+                if cell.saved or value.waiters or value.why in _SELF_EVIDENT
+                else Reason.IN_USE
+            )
+        if value.claim() is None:
+            return Reason.IN_USE
+        if cell.nbytes <= self.min_size:
+            return Reason.SMALL
+        return Reason.IN_USE if pinned else Reason.ROOM
+
+    def _advance(self) -> bool:
+        """Book what has died, and notice where backward begins and ends. True in backward."""
+        self.cells.sweep()
+        if private.backward_id() != -1:
+            if not self._in_backward:
+                self._in_backward = self._backward_ran = True
+                for account in self.accounts:
+                    # Counting is linear, so a graph with many backwards is counted as it grows.
+                    if account.tensors.level > self._counted_at.get(account, -1):
+                        self._counted_at[account] = account.tensors.level * 9 // 8
+                        self._count_kept(account)
+            return True
+        if self._in_backward or (self._graph is not nothing and self._graph() is None):
+            self._in_backward = False
+            if self._graph() is None:
+                self._graph, self.copied = nothing, 0
+            self._cut_history()
+            self.new_step()
+        elif self.clock > self._cut_at:
+            self._cut_history()
+        return False
+
+    def _cut_history(self) -> None:
+        """Drop the recipes of what only the program holds, or a running total would keep all."""
+        recorded, self.cells.recorded = self.cells.recorded, {}
+        for cell in recorded.values():
+            if cell.value.claim() is None:
+                cell.value.forget(Reason.EARLIER)
+        self._cut_at = self.clock + _LONGEST_HISTORY
+
+    def _new_graph(self) -> Graph:
+        graph = Graph(self)
+        self._graph = ref(graph)
+        for account in self.accounts:
+            account.begin_training()
+        return graph
+
+    def _count_kept(self, account: Account) -> None:
+        account.kept_bytes = totals(self.census(account, pinned=False))
+
+    def _end(self, failed: bool) -> None:
+        if self._graph() is None:
+            self._unflag_all()
+            self.spent = True
+            return
+        try:
+            self.leave(self._backward_ran or failed, copy_inputs=not failed)
+        except BaseException:
+            self._unflag_all()
+            raise
+
+    def _unflag_all(self) -> None:
+        """The cells go on saying `flagged`, so any later look finds each storage exposed."""
+        for cell, storage in self.cells.live():
+            if cell.flagged:
+                private.unflag(storage)
+
+    def _lend(self, storage: UntypedStorage) -> None:
+        """A node on a side stream is about to read what the engine's own stream made."""
+        assert self.stream is not None
+        current = torch.cuda.current_stream(self.device)
+        current.wait_stream(self.stream)
+        if (cell := self.cells.find(storage)) is not None:
+            self.expose(cell, storage)
+        bytes_of(storage).record_stream(current)
+
+
+_SELF_EVIDENT = (Reason.GRADIENT, Reason.COPY, Reason.EXISTING)

@@ -1,0 +1,67 @@
+"""What autograd keeps in place of a saved tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from weakref import ref
+
+from torch import Tensor, UntypedStorage
+
+from elbowroom.planning.values import Slot, nothing
+from elbowroom.torch import private
+from elbowroom.torch.layouts import Layout, layout_of
+
+
+class Handle:
+    """Holds the very tensor that plain autograd would, until its storage is to be evicted.
+
+    From then on it holds a layout, and an empty tensor that shares the version counter.
+    """
+
+    __slots__ = ("__weakref__", "graph", "layout", "position", "slot", "tensor", "version")
+
+    def __init__(self, tensor: Tensor, graph: Any = None, position: int = 0) -> None:
+        self.tensor = tensor
+        self.version = private.version(tensor)
+        self.graph = graph
+        self.position = position
+        self.slot: Slot | None = None
+        self.layout: Layout | None = None
+        """Set while `tensor` is only the stand-in."""
+
+    def join(self, slot: Slot) -> None:
+        self.slot = slot
+        slot.handles.append(ref(self))
+
+    def let_go(self, storage: UntypedStorage) -> Callable[[], Tensor | None]:
+        """Stop holding the storage. Returns a weak reference to the tensor, for `take_back`."""
+        tensor = self.tensor
+        if self.layout is not None:
+            return nothing
+        if tensor.untyped_storage() is not storage:  # the program has assigned to its `.data`
+            self.slot = None
+            return nothing
+        stand_in = private.with_version_of(tensor, tensor.new_empty(0))
+        self.layout, self.tensor = layout_of(tensor), stand_in
+        return ref(tensor)
+
+    def take_back(self, tensor: Tensor | None) -> None:
+        if tensor is not None:
+            self.layout, self.tensor = None, tensor
+
+    def over(self, storage: UntypedStorage, layout: Layout) -> Tensor:
+        return private.with_version_of(self.tensor, layout.over(storage))
+
+    def check_version(self) -> None:
+        """Autograd skips this check for a tensor that went through hooks."""
+        now = private.version(self.tensor)
+        if now != self.version:
+            what = self.layout or f"{self.tensor.dtype}{list(self.tensor.size())}"
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: [{str(what).removeprefix('torch.')}] is at version {now}; "
+                f"expected version {self.version} instead. Hint: enable anomaly detection to find "
+                "the operation that failed to compute its gradient, with "
+                "torch.autograd.set_detect_anomaly(True)."
+            )

@@ -1,0 +1,376 @@
+"""Every private PyTorch call that elbowroom makes. Checked against torch 2.11 and 2.13.
+
+Each of these would be retired by a public equivalent; none has one today.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+Operator = Any
+"""An `OpOverload`, or a higher-order operator."""
+
+no_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+no_modes: Callable[[], Any] = _C._DisableTorchDispatch
+backward_id: Callable[[], int] = _C._current_graph_task_id
+"""The backward pass that this thread is running, or -1."""
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+modes_below: Callable[[], int] = _C._len_torch_dispatch_stack
+is_flagged: Callable[[Tensor], bool] = _C._is_cow_tensor
+
+
+def never_compiled(function: _F) -> _F:
+    """Keep Dynamo out of a function and its callees, without importing Dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
+# Tensors and storages
+
+
+class Kind(NamedTuple):
+    dense: bool
+    """An ordinary strided tensor with a storage of its own: not sparse, nested, or a subclass."""
+    conj: bool
+    neg: bool
+
+
+_DENSE_KEYS = {"CPU", "CUDA", "ADInplaceOrView", "Conjugate", "Negative", "Named"} | {
+    feature + device for feature in ("Autograd", "Autocast") for device in ("CPU", "CUDA")
+}
+_kinds: dict[int, Kind] = {}
+
+
+def kind(tensor: Tensor) -> Kind:
+    keys = _C._dispatch_keys(tensor)
+    found = _kinds.get(keys.raw_repr())
+    if found is None:
+        names = set(str(keys).removeprefix("DispatchKeySet(").removesuffix(")").split(", "))
+        found = Kind(names <= _DENSE_KEYS, "Conjugate" in names, "Negative" in names)
+        _kinds[keys.raw_repr()] = found
+    return found
+
+
+def set_bits(tensor: Tensor, bits: Kind) -> None:
+    _C._set_conj(tensor, bits.conj)
+    _C._set_neg(tensor, bits.neg)
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """The dense tensors that hold the bytes of a sparse one."""
+    if tensor.is_nested or type(tensor) is not Tensor:
+        return []
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return []
+
+
+def flag(tensor: Tensor) -> bool:
+    """Mark a storage copy-on-write. With the clone gone at once, nothing will ever be copied."""
+    try:
+        torch._lazy_clone(tensor)
+    except RuntimeError:  # memory that PyTorch's allocator does not own
+        return False
+    return True
+
+
+def unflag(storage: UntypedStorage) -> None:
+    storage.data_ptr()
+
+
+def holders(storage: UntypedStorage) -> int:
+    """How many tensors use the storage."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def with_version_of(owner: Tensor, data: Tensor) -> Tensor:
+    """A tensor with the storage and layout of `data` that shares the version counter of `owner`."""
+    with _C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
+        tensor = owner.detach()
+    tensor.data = data
+    return tensor
+
+
+def base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def node_number(tensor: Tensor) -> int:
+    """When the tensor's backward node was made on its thread; -1 if it has none."""
+    node: Any = tensor.grad_fn
+    return -1 if node is None else int(node._sequence_nr())
+
+
+def from_custom_function(tensor: Tensor) -> bool:
+    return isinstance(tensor.grad_fn, BackwardCFunction)
+
+
+def running_node() -> str:
+    node = _C._current_autograd_node()
+    return "" if node is None else type(node).__name__
+
+
+# Operators
+
+
+def schema(operator: Operator) -> Any:
+    """None for a higher-order operator."""
+    return operator._schema if isinstance(operator, torch._ops.OpOverload) else None
+
+
+def has_kernel(operator: Operator, key: str) -> bool:
+    name = operator.name()
+    return bool(
+        _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
+    )
+
+
+def decompose(operator: Operator, args: Any, kwargs: Any) -> Any:
+    """Run the C++ kernel of a composite operator."""
+    return operator._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def conv_backend(*args: Any) -> str:
+    return str(_C._select_conv_backend(*args).name)
+
+
+def raw_stream(device: torch.device) -> int:
+    return int(_C._cuda_getCurrentRawStream(device.index))
+
+
+def _keys(*names: str) -> Any:
+    keys = _C.DispatchKeySet(getattr(_Key, names[0]))
+    for name in names[1:]:
+        keys = keys.add(getattr(_Key, name))
+    return keys
+
+
+_ABOVE_MODES = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_Key.Python)
+_LAZY_BITS = _keys("Conjugate", "Negative", "ZeroTensor")
+_VERSIONS = _keys("ADInplaceOrView")
+_DEFAULT_INCLUDE = _keys("BackendSelect", "ADInplaceOrView")
+_BACKEND_ONLY = _ABOVE_MODES - _LAZY_BITS
+
+
+def backend_only() -> Any:
+    """A guard under which operators go straight to their kernels: no autograd, autocast or mode."""
+    return _C._ForceDispatchKeyGuard(_DEFAULT_INCLUDE, _BACKEND_ONLY)
+
+
+def as_without_mode(versions: bool, autocast: tuple[str, ...]) -> Any:
+    """A guard that gives a kernel's inner calls back what a mode's handler switches off.
+
+    They obey conjugate bits again; with `versions` their writes bump version counters; and the
+    keys in `autocast` apply to them if they did to the outer call.
+    """
+    excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_BITS
+    if versions:
+        excluded = excluded - _VERSIONS
+    if autocast:
+        with _C._RestorePythonTLSSnapshot():
+            outside = _C._dispatch_tls_local_exclude_set()
+        for name in autocast:
+            if not outside.has(getattr(_Key, name)):
+                excluded = excluded - _keys(name)
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+
+
+# Process-wide settings that change what a kernel computes
+
+
+class Setting(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def _switch(name: str) -> Setting:
+    setter = getattr(_C, f"_set_{name}")
+    return Setting(
+        getattr(_C, f"_get_{name}"),
+        lambda value: setter(*value) if isinstance(value, tuple) else setter(value),
+    )
+
+
+def _precision(backend: str, operator: str) -> Setting:
+    return Setting(
+        partial(_C._get_fp32_precision_getter, backend, operator),
+        partial(_C._set_fp32_precision_setter, backend, operator),
+    )
+
+
+DETERMINISM = Setting(
+    lambda: (_C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()),
+    lambda pair: _C._set_deterministic_algorithms(pair[0], warn_only=pair[1]),
+)
+LIBRARY_SETTINGS = {
+    "cpu": [
+        *map(_switch, ("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled")),
+        _switch("cpu_allow_fp16_reduced_precision_reduction"),
+        *(_precision("mkldnn", operator) for operator in ("matmul", "conv", "rnn")),
+    ],
+    "cuda": [
+        *map(_switch, ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")),
+        *map(_switch, ("blas_preferred_backend", "linalg_preferred_backend")),
+        _switch("cublas_allow_fp16_reduced_precision_reduction"),
+        _switch("cublas_allow_bf16_reduced_precision_reduction"),
+        _switch("cublas_allow_fp16_accumulation"),
+        *(_precision("cuda", operator) for operator in ("matmul", "conv", "rnn")),
+    ],
+}
+
+
+# The stacks of dispatch modes and saved-tensor hooks. Ours go at the bottom of each: there the mode
+# sees the operators that really run, the user's hooks win, and blocks can end in any order.
+
+
+class Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `never_compiled` does it for less
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def _restack_modes(change: Callable[[list[Any]], list[Any]]) -> None:
+    stack = [_C._pop_torch_dispatch_stack(None) for _ in range(modes_below())]
+    for mode in change(stack[::-1]):
+        _C._push_on_torch_dispatch_stack(mode)
+
+
+def our_mode() -> Any:
+    """Autograd carries the stack to its own threads, so this works in backward too."""
+    stack = (_C._get_dispatch_stack_at(index) for index in range(modes_below()))
+    return next((mode for mode in stack if isinstance(mode, Mode)), None)
+
+
+def install_mode(mode: Mode) -> None:
+    _restack_modes(lambda stack: [mode, *stack])
+
+
+def remove_mode() -> None:
+    _restack_modes(lambda stack: [mode for mode in stack if not isinstance(mode, Mode)])
+
+
+@contextmanager
+def pushed(mode: Mode) -> Iterator[None]:
+    """Let a mode see the operators that its own handler calls."""
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+
+def _restack_hooks(change: Callable[[list[Hooks]], list[Hooks]]) -> list[Hooks]:
+    stack: list[Hooks] = []
+    while (hooks := _C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+        stack.insert(0, hooks)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    for hooks in change(stack):
+        _C._autograd._push_saved_tensors_default_hooks(*hooks)
+    return stack
+
+
+def install_hooks(hooks: Hooks) -> None:
+    if _C._autograd._saved_tensors_hooks_is_enabled():
+        _restack_hooks(lambda stack: [hooks, *stack])
+
+
+def remove_hooks(hooks: Hooks) -> bool:
+    return hooks in _restack_hooks(lambda stack: [other for other in stack if other != hooks])
+
+
+def top_hooks() -> Hooks | None:
+    return _C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[no-any-return]
+
+
+# Two events that reach no hook
+
+
+class Wrappers:
+    """Wraps two of PyTorch's functions for as long as any thread has a budget open."""
+
+    def __init__(
+        self,
+        before_resize: Callable[[UntypedStorage, int], None],
+        after_resize: Callable[[UntypedStorage], None],
+        without_hooks: Callable[[], Any],
+    ) -> None:
+        self._callbacks = before_resize, after_resize, without_hooks
+        self.reset_after_fork()
+
+    def reset_after_fork(self) -> None:
+        if undo := getattr(self, "_undo", None):
+            undo.close()
+        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
+
+    def acquire(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._wrap()
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+    def _wrap(self) -> None:
+        before_resize, after_resize, without_hooks = self._callbacks
+        resize = UntypedStorage.resize_
+        disable = torch.autograd.graph.disable_saved_tensors_hooks
+
+        @never_compiled
+        def resize_(storage: UntypedStorage, size: int) -> Any:
+            before_resize(storage, size)
+            try:
+                return resize(storage, size)
+            finally:
+                after_resize(storage)
+
+        @contextmanager
+        def disable_saved_tensors_hooks(error_message: str) -> Iterator[None]:
+            with without_hooks(), disable(error_message):
+                yield
+
+        self._replace(UntypedStorage, resize_)
+        self._replace(torch.autograd.graph, disable_saved_tensors_hooks)
+
+    def _replace(self, owner: Any, wrapper: Callable[..., Any]) -> None:
+        name = wrapper.__name__
+        if name in vars(owner):
+            self._undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self._undo.callback(delattr, owner, name)
+        setattr(owner, name, wrapper)

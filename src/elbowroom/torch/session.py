@@ -1,0 +1,276 @@
+"""The one dispatch mode and pair of saved-tensor hooks that all blocks on a thread share."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from elbowroom.core.errors import BadValue
+from elbowroom.planning.accounts import Account, Threshold
+from elbowroom.planning.terms import Terms
+from elbowroom.planning.values import Need
+from elbowroom.report.record import Report
+from elbowroom.torch import forecast, operators, private, randomness, targets
+from elbowroom.torch.calls import Call
+from elbowroom.torch.engine import Engine
+from elbowroom.torch.handles import Handle
+from elbowroom.torch.private import never_compiled
+from elbowroom.torch.recorder import kernel
+from elbowroom.torch.targets import CPU
+
+_UNSEEN_NODE_BYTES = 48
+"""Per element of a saved tensor, for a backward formula that runs with no mode."""
+
+
+@dataclass(eq=False)
+class Block:
+    """One entry into a budget."""
+
+    session: Session
+    terms: Terms
+    engine: Engine
+    account: Account
+
+    def report(self) -> Report:
+        return self.account.report()
+
+    def reconfigure(self) -> None:
+        """Take up a change to the threshold or the minimum size in `terms`."""
+        ceiling, threshold = self.account.ceilings[0], self.terms.threshold
+        if isinstance(ceiling, Threshold) and threshold is not None and threshold != ceiling.size:
+            ceiling.move(threshold)
+        self.account.min_size = self.terms.min_size
+        self.engine.reconfigure()
+
+    @property
+    def is_open(self) -> bool:
+        """False in a forked child, too."""
+        return self in self.session.blocks
+
+    @never_compiled
+    def close(self, failed: bool) -> None:
+        """Unless the block has `failed` already, raises if it is found to have been over budget."""
+        if self.is_open:
+            self.session.close(self, failed)
+
+
+class Session(private.Mode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.blocks: list[Block] = []
+        self._engines: WeakValueDictionary[torch.device, Engine] = WeakValueDictionary()
+        """Kept alive by their blocks and handles."""
+        self._active: dict[torch.device, Engine] = {}
+        self._last_node = -1
+
+    @never_compiled
+    def open(self, terms: Terms) -> Block:
+        _warm_up()
+        device = targets.resolve(terms.device)
+        # Work on the CPU may only be preparing a batch for a GPU.
+        certain = terms.device is not None or not torch.cuda.device_count()
+        block = Block(self, terms, *self._attach(terms, device, certain))
+        self.blocks.append(block)
+        try:
+            if len(self.blocks) == 1:
+                _wrappers.acquire()
+                private.install_mode(self)
+                private.install_hooks((self._pack, _unpack))
+            if private.top_hooks() != (self._pack, _unpack):
+                self.note("tensors saved under other saved-tensor hooks were left to those")
+            self._refresh()
+            block.engine.open(block.account)
+        except BaseException:
+            self.close(block, failed=True)
+            raise
+        return block
+
+    def close(self, block: Block, failed: bool) -> None:
+        try:
+            self.blocks.remove(block)
+            self._refresh()
+        finally:
+            if not self.blocks:
+                self.uninstall()
+                _wrappers.release()
+        if failed and len(block.engine.accounts) == 1:
+            # An interrupt may have come in the middle of its bookkeeping.
+            self._engines.pop(block.engine.device, None)
+        if block.account.training:
+            block.terms.surprise = block.account.ceilings[0].gauge.surprise
+        block.engine.close(block.account, failed)
+
+    def uninstall(self) -> None:
+        private.remove_mode()
+        private.remove_hooks((self._pack, _unpack))
+
+    def note(self, text: str) -> None:
+        for block in self.blocks:
+            block.account.notes.add(text)
+
+    def engine_on(self, device: torch.device) -> Engine | None:
+        return self._active.get(device)
+
+    @never_compiled
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        self._last_node = private.next_node_number()
+        traits = operators.KNOWN.get(id(func)) or operators.learn(func)
+        kwargs = kwargs or {}
+        with private.no_torch_function():
+            # What lies below this mode is PyTorch's own tracing, on tensors with no data.
+            if traits.view or private.modes_below():
+                return func(*args, **kwargs)
+            if any([kind is not Tensor for kind in types]) and traits.arguments:
+                return NotImplemented  # the subclass will call operators on what it wraps
+            if traits.composite:
+                with private.pushed(self), private.as_without_mode(False, ()):
+                    return private.decompose(func, args, kwargs)
+            call = Call(traits, args, kwargs)
+            device = call.device() or CPU
+            engine = self._active.get(device) or self._discover(device)
+            return engine.dispatch(call) if engine else kernel(call, args, kwargs)
+
+    @never_compiled
+    def _pack(self, tensor: Tensor) -> Handle:
+        with private.no_torch_function():
+            dense = private.kind(tensor).dense
+            by_function = sys._getframe(1).f_code is _FUNCTION_APPLY
+            if self._is_result(tensor):
+                # The node that made it is the one saving it: holding the tensor would be a cycle.
+                with private.no_modes() if dense else private.no_torch_function():
+                    tensor = tensor.detach()
+            handle = Handle(tensor)
+            if not dense:
+                self.note("sparse, nested and subclass tensors were saved, and were kept")
+            elif engine := self._active.get(tensor.device) or self._discover(tensor.device):
+                if not all([account.enforced for account in engine.accounts]):
+                    for account in engine.accounts:
+                        account.enforced = True
+                    engine.update_accounts()
+                engine.pack(handle, fresh=by_function)
+            return handle
+
+    def _is_result(self, tensor: Tensor) -> bool:
+        """A node is made, then saves its inputs, then runs its operator, then saves its results."""
+        made, now = private.node_number(tensor), private.next_node_number()
+        return made >= 0 and (
+            now == self._last_node or made >= now - 1 or private.from_custom_function(tensor)
+        )
+
+    def _attach(self, terms: Terms, device: torch.device, certain: bool) -> tuple[Engine, Account]:
+        engine = self._engines.get(device)
+        if engine is None or engine.spent:
+            engine = self._engines[device] = Engine(device)
+        account = targets.open_account(terms, device)
+        account.enforced = certain
+        return engine, account
+
+    def _discover(self, device: torch.device) -> Engine | None:
+        """Move the blocks that named no device to the first accelerator that is used."""
+        if device.type in ("cpu", "meta"):
+            return None
+        for block in self.blocks:
+            if block.terms.device is None and block.engine.device == CPU:
+                if device.type != "cuda":
+                    raise BadValue(f"this block computes on {device}; a budget needs cpu or cuda.")
+                left = block.engine, block.account
+                block.engine, block.account = self._attach(block.terms, device, certain=True)
+                self._refresh()
+                left[0].close(left[1], failed=True)
+                block.engine.open(block.account)
+        return self._active.get(device)
+
+    def _refresh(self) -> None:
+        self._active = {block.engine.device: block.engine for block in self.blocks}
+
+
+@never_compiled
+def _unpack(handle: Handle) -> Tensor:
+    with private.no_torch_function():
+        handle.check_version()
+        engine: Engine | None = handle.graph and handle.graph.engine
+        tensor = engine.unpack(handle) if engine else handle.tensor
+        if private.running_node() in operators.MODE_SENSITIVE_NODES:
+            if engine:
+                with engine.working():
+                    engine.make_room(Need(0, tensor.numel() * _UNSEEN_NODE_BYTES))
+            private.remove_mode()  # autograd puts it back after this node
+        return tensor
+
+
+_FUNCTION_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+_warm_up = cache(forecast.warm_up)
+_local = threading.local()
+_sessions: WeakSet[Session] = WeakSet()
+
+
+def current() -> Session:
+    """This thread's session."""
+    if not hasattr(_local, "session"):
+        _local.session = Session()
+        _sessions.add(_local.session)
+    session: Session = _local.session
+    return session
+
+
+def _engine_for(storage: UntypedStorage) -> Engine | None:
+    session = private.our_mode()
+    return session.engine_on(storage.device) if isinstance(session, Session) else None
+
+
+def _before_resize(storage: UntypedStorage, nbytes: int) -> None:
+    if engine := _engine_for(storage):
+        engine.before_resize(storage, nbytes)
+    elif storage.device.type != "meta":
+        private.unflag(storage)  # it may be another thread's
+
+
+def _after_resize(storage: UntypedStorage) -> None:
+    if engine := _engine_for(storage):
+        engine.after_resize(storage)
+
+
+@contextmanager
+def _without_hooks() -> Iterator[None]:
+    """For `torch.func`, which refuses to run under saved-tensor hooks."""
+    session = current()
+    hooks = (session._pack, _unpack)
+    removed = private.remove_hooks(hooks)
+    if removed:
+        session.note("what torch.func saved for backward was unmanaged")
+    try:
+        yield
+    finally:
+        if removed and session.blocks:
+            private.install_hooks(hooks)
+
+
+_wrappers = private.Wrappers(_before_resize, _after_resize, _without_hooks)
+
+
+def _after_fork() -> None:
+    """A forked child, such as a DataLoader worker, runs unmanaged."""
+    randomness.reset_after_fork()
+    _wrappers.reset_after_fork()
+    for session in list(_sessions):
+        session.uninstall()
+        for engine in list(session._engines.values()):
+            engine.lock = threading.RLock()
+            engine.abandon()
+        session.blocks.clear()
+        session._refresh()
+
+
+os.register_at_fork(after_in_child=_after_fork)

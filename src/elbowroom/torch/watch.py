@@ -1,0 +1,215 @@
+"""Knowing whether a storage still holds the value that a recipe read from it.
+
+Operators announce their writes. Triton, C++ and Inductor kernels and NumPy do not, but they all
+have to ask for a writable pointer, and that clears a storage's copy-on-write flag. So we set the
+flag on every storage that a recipe reads or makes. Where a flag cannot be set or proves too little,
+a fingerprint stands in.
+
+Invariant: a value that a recipe mentions lives in a flagged or fingerprinted storage, or in none.
+"""
+
+from __future__ import annotations
+
+from weakref import ref
+
+from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
+
+from elbowroom.planning.budgeted import BudgetedPool
+from elbowroom.planning.values import Need, Value
+from elbowroom.report.reasons import Reason
+from elbowroom.torch import private
+from elbowroom.torch.cells import EXISTING, Cell, Cells
+from elbowroom.torch.fingerprints import fingerprint, matches
+from elbowroom.torch.layouts import bytes_of, copy_of
+
+_MOST_TO_READ = 256 << 20
+"""Larger storages, such as a whole data set, are fingerprinted only if there is no other guard."""
+_MOST_TO_DOUBT = 32 << 20
+_SMALL_PARAMETER = 64 << 10
+
+
+class WatchedPool(BudgetedPool):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cells = Cells(self.accounts)
+        self.copied = 0
+
+    def make_room(self, need: Need, last_try: bool = True) -> bool:
+        self.cells.sweep()
+        return super().make_room(need, last_try)
+
+    def count_eviction(self) -> None:
+        self.cells.sweep()
+        super().count_eviction()
+
+    def arm(self, cell: Cell, tensor: Tensor) -> bool:
+        """Start to guard a storage that a recipe is to read. False if that cannot be done."""
+        self.look(cell, tensor)
+        if cell.flagged:
+            return True
+        storage = tensor.untyped_storage()
+        cell.parameter = cell.parameter or is_parameter(tensor)
+        if (cell.parameter or not cell.exposed) and storage.resizable():
+            # A flag that is set already is somebody else's.
+            cell.flagged = not private.is_flagged(tensor) and private.flag(tensor)
+        cell.exposed = not cell.flagged
+        if cell.exposed and not cell.parameter:
+            return False
+        if cell.fingerprint is None and (cell.exposed or _doubted(cell, storage)):
+            cell.fingerprint = fingerprint(storage)
+        return True
+
+    def look(self, cell: Cell, tensor: Tensor, twice: bool = False) -> None:
+        """Make sure that `cell.value` is what the storage holds. `twice`: do not trust the flag."""
+        if cell.flagged and private.is_flagged(tensor):
+            if not twice:
+                return
+        elif cell.flagged:
+            cell.flagged, cell.exposed = False, True
+        elif cell.fingerprint is None:
+            return
+        if cell.fingerprint is None or not matches(tensor.untyped_storage(), cell.fingerprint):
+            cell.exposed = cell.exposed or cell.flagged
+            self.renew(cell, Reason.EXPOSED)
+
+    def reflag(self, storage: UntypedStorage) -> None:
+        """After a replay, whose kernel may have asked for a writable pointer only to read."""
+        if not private.is_flagged(tensor := bytes_of(storage)):
+            private.flag(tensor)
+
+    def expose(self, cell: Cell, storage: UntypedStorage, for_good: bool = True) -> None:
+        """The storage is going where we cannot follow, perhaps only to be read."""
+        self._stop_watching(cell, storage, fingerprinted=bool(cell.value.waiters))
+        cell.exposed = cell.exposed or for_good
+
+    def before_write(self, cell: Cell, tensor: Tensor, why: Reason) -> None:
+        if cell.value.waiters:
+            self.look(cell, tensor)
+            self.copied += self.preserve(cell.value, self.copied)
+        elif cell.flagged and not private.is_flagged(tensor):
+            cell.exposed = True
+        self.renew(cell, why)
+
+    def renew(self, cell: Cell, why: Reason) -> None:
+        """The storage has new contents, with no recipe so far and no guard."""
+        storage, old = cell(), cell.value
+        if cell.flagged and storage is not None:
+            private.unflag(storage)
+        cell.value = Value(cell.nbytes, why if old.why is not Reason.GRADIENT else old.why)
+        cell.value.last_use = old.last_use
+        cell.flagged = cell.sealed = False
+        cell.fingerprint, cell.checked_in = None, -1
+        self.supersede(old, cell.value)
+
+    def check(self, value: Value) -> None:
+        cell, storage = self.cells.home_of(value), value.home()
+        if cell is None:
+            return
+        # A batch may be read by each of thousands of replays. A weight may be stepped mid-backward.
+        backward = private.backward_id()
+        if cell.checked_in == backward != -1 and not cell.parameter:
+            if not cell.flagged or private.is_flagged(bytes_of(storage)):
+                return
+        twice = cell.fingerprint is not None and _doubted(cell, storage)
+        self.look(cell, bytes_of(storage), twice)
+        cell.checked_in = backward
+
+    def vouch(self, value: Value) -> None:
+        self.check(value)
+        cell = self.cells.home_of(value)
+        if cell is None or cell.fingerprint is not None or cell.nbytes > _MOST_TO_READ:
+            return
+        if cell.parameter or not self.isolate(value):
+            cell.fingerprint = fingerprint(value.home())
+
+    def isolate(self, value: Value) -> bool:
+        cell, storage = self.cells.home_of(value), value.home()
+        if cell is None:
+            return False
+        if not cell.sealed:
+            slot = value.slot()
+            handles = [h for one in slot.handles if (h := one()) and h.slot is slot] if slot else []
+            tensors = [handle.let_go(storage) for handle in handles]
+            if private.holders(storage):
+                for handle, tensor in zip(handles, tensors, strict=True):
+                    handle.take_back(tensor())
+                return False
+            cell.sealed = True
+        return True
+
+    def duplicate(self, data: UntypedStorage) -> UntypedStorage:
+        copy = copy_of(data)
+        original = self.cells.find(data)
+        self.cells.add(copy, Reason.COPY, original.label if original else "a tensor")
+        return copy
+
+    def house(self, value: Value, data: UntypedStorage) -> None:
+        cell = self.cells.find(data)
+        assert cell is not None
+        cell.value, value.home = value, ref(data)
+        cell.flagged, cell.sealed = private.flag(bytes_of(data)), True
+        cell.fingerprint = None
+
+    def leave(self, backward_ran: bool, copy_inputs: bool) -> None:
+        """The last block has ended and the graph lives on, where no write will be announced.
+
+        Flags must go from all that the program can reach: resizing a flagged storage breaks it.
+        """
+        if copy_inputs:
+            for cell, storage in self.cells.live():
+                self._copy_if_rewritable(cell, storage)
+        for cell, storage in self.cells.live():
+            value = cell.value
+            if value.claim() is None or not self.isolate(value):
+                # After a forward alone, a later block may need to evict more for backward.
+                self._stop_watching(cell, storage, bool(value.waiters) or not backward_ran)
+
+    def unseal(self, value: Value) -> None:
+        """The value is going back to the program."""
+        cell = self.cells.home_of(value)
+        if cell is not None:
+            cell.sealed = False
+            if not self.accounts:
+                self._stop_watching(cell, value.home(), bool(value.waiters))
+
+    def _copy_if_rewritable(self, cell: Cell, storage: UntypedStorage) -> None:
+        """Plain PyTorch lets the program overwrite an input that autograd did not save."""
+        value = cell.value
+        most = _SMALL_PARAMETER if cell.parameter else _MOST_TO_READ
+        if not value.waiters or value.recipe is not None or cell.saved or cell.nbytes > most:
+            return
+        self.check(value)
+        if value is cell.value and not self.isolate(value):
+            if self.make_room(Need(cell.nbytes, cell.nbytes), last_try=False):
+                if (claim := value.claim()) is not None and claim.data is storage:
+                    claim.data = self.duplicate(storage)
+                    self.renew(cell, value.why)
+
+    def _stop_watching(self, cell: Cell, storage: UntypedStorage, fingerprinted: bool) -> None:
+        if cell.flagged:
+            self.look(cell, bytes_of(storage))
+        if cell.flagged and cell.fingerprint is None:
+            if not fingerprinted:
+                self.renew(cell, Reason.EXPOSED)
+                return
+            cell.fingerprint = fingerprint(storage)
+        if cell.flagged:
+            private.unflag(storage)
+        cell.flagged = cell.sealed = False
+        cell.checked_in = -1
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    base = private.base(tensor)
+    return isinstance(base, Parameter) or (base.requires_grad and base.is_leaf)
+
+
+def _doubted(cell: Cell, storage: UntypedStorage) -> bool:
+    """An input from before the block may have been exported then, which the flag cannot know."""
+    return (
+        cell.number == EXISTING
+        and not cell.parameter
+        and cell.nbytes <= _MOST_TO_DOUBT
+        and storage.device.type == "cpu"
+    )
