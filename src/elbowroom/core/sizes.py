@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from dataclasses import dataclass
 from fractions import Fraction
@@ -16,6 +15,7 @@ from elbowroom.core.errors import BadValue
 
 Size = str | SupportsFloat
 
+_ABSURD = 1 << 120
 _PREFIXES = "kmgtpezyrq"
 _NUMBER = r"([0-9]{1,40}(?:\.[0-9]{0,40})?|\.[0-9]{1,40})"
 _SIZE = re.compile(rf"{_NUMBER}\s*(?:([{_PREFIXES}])(?:i?b|i)?|b|bytes?)?")
@@ -41,7 +41,7 @@ def parse_size(size: Size) -> int:
                 return int(number * 1024 ** (_PREFIXES.index(prefix) + 1))
             if number.denominator == 1:
                 return int(number)
-    elif is_number(size) and 0 <= float(size) < math.inf and float(size).is_integer():
+    elif is_number(size) and 0 <= size < _ABSURD and size % 1 == 0:  # type: ignore[operator]
         return int(size)  # type: ignore[call-overload,no-any-return]
     raise BadValue(
         f"cannot read {brief(size)} as a size. Give a whole number of bytes, or text such as "

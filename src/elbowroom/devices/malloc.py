@@ -17,10 +17,15 @@ def trim() -> None:
         call()
 
 
+def could_be_better() -> bool:
+    """Whether this process runs on glibc's own malloc, which is slow to give memory back."""
+    process = ctypes.CDLL(None)
+    replaced = any(hasattr(process, name) for name in ("mallctl", "tc_malloc", "mi_malloc"))
+    return sys.platform == "linux" and not replaced
+
+
 def better_allocator() -> str | None:
-    """The file name of jemalloc or tcmalloc, if one is installed and can be preloaded."""
-    if sys.platform != "linux":
-        return None
+    """The file name of jemalloc or tcmalloc, if one is installed."""
     return next(filter(None, map(find_library, ("jemalloc", "tcmalloc_minimal", "tcmalloc"))), None)
 
 

@@ -123,7 +123,7 @@ class Threshold(Ceiling):
         if self.size and gauge.shortfall(size, self._wanted(need)) > 0:
             over = self._squeeze(size, need, evict) + need.certain - size
             if over > 0:
-                self.give_way(over + gauge.margin + gauge.stride, need)
+                self.give_way(over + self._wanted(need), need)
         gauge.expect(need)
 
     def overshoot(self) -> None:

@@ -73,10 +73,14 @@ class Pool(ABC):
         if slot is not None:
             slot.point_at(self._claim(new))
             old.slot = nothing
-        if claim is not None and claim.data is new.home():
+        if claim is None:
+            return
+        if claim.data is new.home():
             claim.data = None
             if old.waiters:
                 self.owe(claim)  # now, while its own inputs are still there
+        elif (copy := claim.data) is not None:
+            old.home = lambda: copy  # paid for, so it serves for as long as a recipe may want it
 
     def evict(self, nbytes: int) -> int:
         """Free at least `nbytes` if possible, and return how many were freed."""
@@ -93,7 +97,7 @@ class Pool(ABC):
     def restore(self, claim: Claim) -> Any:
         """The data of a claim, recomputed if need be."""
         if claim.data is None and not self._pay(claim, last_try=False):
-            # The replay's own resident inputs crowd it out: let them go too, and start further back.
+            # Its own resident inputs crowd the replay out: let them go, and start further back.
             self.evict(1 << 62)
             self._pay(claim, last_try=True)
         return claim.data

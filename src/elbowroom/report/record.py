@@ -28,22 +28,21 @@ class Report:
     """Parts of the block that ran unmanaged."""
 
     def __str__(self) -> str:
+        if not self.kept_bytes:
+            return self.summary()
+        return "\n".join([self.summary(), "  kept in memory:", *by_reason(self.kept_bytes)])
+
+    def summary(self) -> str:
+        """The printed report, without the table of what was kept."""
         if self.device is None:
             return "elbowroom: nothing has run under this budget"
         lines = [
-            self.headline(),
+            f"elbowroom: peak {format_size(self.peak_bytes)} of {format_size(self.budget_bytes)} "
+            f"({self.measure}, {self.device})",
             f"  {self.evictions:,} evictions, {self.recomputed_ops:,} operators recomputed "
             f"(about {self.recompute_share:.0%} of the time)",
         ]
-        if self.kept_bytes:
-            lines += ["  kept in memory:", *by_reason(self.kept_bytes)]
         return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])
-
-    def headline(self) -> str:
-        return (
-            f"elbowroom: peak {format_size(self.peak_bytes)} of {format_size(self.budget_bytes)} "
-            f"({self.measure}, {self.device})"
-        )
 
 
 def by_reason(kept: dict[str, int]) -> list[str]:

@@ -22,42 +22,41 @@ def workspace(call: Call, made: list[Tensor]) -> tuple[int, int]:
     stride, _, _, transposed, _, groups = geometry = [call.argument(name) for name in _GEOMETRY]
     copies = sum(tensor.nbytes for tensor in call.tensors if not tensor.is_contiguous())
     threads = torch.get_num_threads()
-    columns = (source if transposed else result).shape[2:].numel() * weight.shape[1:].numel()
-    columns *= weight.itemsize * groups
-    backend = private.conv_backend(source, weight, None, *geometry)
-    if not backend.startswith("Mkldnn"):
-        # These unfold the input into a matrix, and go through the groups one by one.
-        return 0, 2 * len(source) * columns // groups + copies + 2 * (source.nbytes + result.nbytes)
+    positions = (source if transposed else result).shape[2:].numel()
+    unfolded = positions * weight.shape[1:].numel() * weight.itemsize
+    if not private.conv_backend(source, weight, None, *geometry).startswith("Mkldnn"):
+        # These unfold the whole batch into a matrix, one group at a time.
+        return 0, 2 * (len(source) * unfolded + source.nbytes + result.nbytes) + copies
 
-    # oneDNN works on copies whose channels are padded to whole vectors.
-    block = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
-    per_group = 1 < groups < source.shape[1]
-
-    def blocked(tensor: Tensor) -> int:
-        step = block * (groups if per_group else 1)
-        channels = tensor.shape[1]
-        return int(tensor.nbytes // max(channels, 1) * -(-channels // step) * step)
-
-    x, y = blocked(source), blocked(result)
-    padded = -(-weight.shape[0] // block) * block * (-(-weight.shape[1] // block) * block)
-    w = padded * weight.shape[2:].numel() * 4
-    strided = max(stride) > 1
-    ordinary = groups == 1 and not transposed and source.dtype is torch.float32
+    # oneDNN works on copies whose channels are padded to whole vectors of 8 or 16.
     wants = call.argument("output_mask")
-    if not backward:
-        held = result.nbytes
-        read = 0 if source.shape[1] <= _READ_IN_PLACE else x
-        least = max(read + weight.nbytes + y, y + held)
-        most = max(x + w + y + strided * x // 4, y + held)
-    else:
-        held = source.nbytes * wants[0]
-        read = 0 if source.shape[1] <= _READ_IN_PLACE else x
-        least = max((y + x) * wants[0], (x + held) * wants[0], (held + y + read) * wants[1])
-        most = max(y + w + x, (1 + strided) * x + held) * wants[0]
-        most = max(most, (held + y + x + (threads + 2) * w + strided * x // 2) * wants[1])
-        held = sum(tensor.nbytes for tensor in made)
-    scratch = threads * (_SCRATCH_PER_THREAD + (0 if ordinary else columns))
+    ordinary = groups == 1 and not transposed and source.dtype is torch.float32
+    per_group = groups if groups < source.shape[1] else 1
+
+    def peak(x: int, y: int, w: int, strided: bool, partial_sums: int) -> int:
+        if not backward:
+            return max(x + w + y + strided * x // 4, y + result.nbytes)
+        for_input = max(y + w + x, (1 + strided) * x + source.nbytes) * wants[0]
+        for_weight = source.nbytes * wants[0] + y + x + partial_sums * w + strided * x // 2
+        return int(max(for_input, for_weight * wants[1]))
+
+    x, y = _padded(source, 16 * per_group), _padded(result, 16 * per_group)
+    w = _round_up(len(weight), 16) * _round_up(weight.shape[1], 16) * weight.shape[2:].numel() * 4
+    most = peak(x, y, w, max(stride) > 1, threads + 2) + copies + threads * _SCRATCH_PER_THREAD
     if not ordinary:
-        most += x + y if source.itemsize >= 4 else 2 * (x + y)
-    known = ordinary and source.is_contiguous() and weight.is_contiguous()
-    return max(least - held, 0) * known, max(most - held, 0) + copies + scratch
+        most += (x + y) * (1 if source.itemsize >= 4 else 2) + threads * unfolded * groups
+    least = 0
+    if ordinary and source.is_contiguous() and weight.is_contiguous():
+        x = _padded(source, 8) * (source.shape[1] > _READ_IN_PLACE)
+        least = peak(x, _padded(result, 8), weight.nbytes, False, 1)
+    results = sum(tensor.nbytes for tensor in made)
+    return max(least - results, 0), max(most - results, 0)
+
+
+def _padded(tensor: Tensor, block: int) -> int:
+    channels = tensor.shape[1]
+    return tensor.nbytes // max(channels, 1) * _round_up(channels, block)
+
+
+def _round_up(number: int, step: int) -> int:
+    return -(-number // step) * step

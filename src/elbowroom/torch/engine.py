@@ -26,6 +26,7 @@ from elbowroom.torch.recorder import Recorder
 from elbowroom.torch.watch import is_parameter
 
 _LONGEST_HISTORY = 25_000
+_SELF_EVIDENT = (Reason.GRADIENT, Reason.COPY, Reason.EXISTING)
 
 
 class Graph:
@@ -41,7 +42,7 @@ class Engine(Recorder):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._graph: Callable[[], Graph | None] = nothing
-        self._in_backward = self._backward_ran = False
+        self._in_backward = self.backward_ran = False
         self._cut_at = _LONGEST_HISTORY
         self.spent = False
         """Its last block has ended, and left no graph."""
@@ -57,7 +58,7 @@ class Engine(Recorder):
     def open(self, account: Account) -> None:
         with self.working():
             if not self.accounts:
-                self._backward_ran = False
+                self.backward_ran = False
                 self.new_step()
             self.accounts.append(account)
             self.update_accounts()
@@ -172,7 +173,7 @@ class Engine(Recorder):
         self.cells.sweep()
         if private.backward_id() != -1:
             if not self._in_backward:
-                self._in_backward = self._backward_ran = True
+                self._in_backward = self.backward_ran = True
                 for account in self.accounts:
                     # Counting is linear, so a graph with many backwards is counted as it grows.
                     if account.tensors.level > self._counted_at.get(account, -1):
@@ -213,7 +214,7 @@ class Engine(Recorder):
             self.spent = True
             return
         try:
-            self.leave(self._backward_ran or failed, copy_inputs=not failed)
+            self.leave(self.backward_ran or failed, copy_inputs=not failed)
         except BaseException:
             self._unflag_all()
             raise
@@ -232,6 +233,3 @@ class Engine(Recorder):
         if (cell := self.cells.find(storage)) is not None:
             self.expose(cell, storage)
         bytes_of(storage).record_stream(current)
-
-
-_SELF_EVIDENT = (Reason.GRADIENT, Reason.COPY, Reason.EXISTING)

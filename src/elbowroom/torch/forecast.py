@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from elbowroom.torch.layouts import describe
 _MOST_CACHED = 50_000
 _META = torch.device("meta")
 _INDEX_BYTES = 8
+_broadcast: Callable[..., torch.Size] = torch.broadcast_shapes
 
 
 @dataclass(slots=True)
@@ -107,9 +109,7 @@ def _from_data(call: Call, device: torch.device) -> Forecast | None:
         if name == "nonzero":
             outputs, scratch = _count(first) * first.dim() * _INDEX_BYTES, 0
         elif name == "masked_select":
-            mask = call.tensors[1].expand(
-                torch.broadcast_shapes(first.shape, call.tensors[1].shape)
-            )
+            mask = call.tensors[1].expand(_broadcast(first.shape, call.tensors[1].shape))
             outputs, scratch = _count(mask) * first.itemsize, 2 * mask.numel() * _INDEX_BYTES
         elif name == "repeat_interleave":
             outputs, scratch = int(first.sum()) * first.itemsize, first.numel() * _INDEX_BYTES
@@ -142,7 +142,7 @@ def _masked_index(source: Tensor, indices: list[Tensor | None]) -> tuple[int, in
         else:
             shapes.append(tuple(index.shape))
         dim += 1
-    picked = int(torch.broadcast_shapes(*shapes).numel())
+    picked = int(_broadcast(*shapes).numel())
     return picked * untouched * source.shape[dim:].numel() * source.itemsize, scratch
 
 

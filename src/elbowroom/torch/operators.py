@@ -15,49 +15,49 @@ from elbowroom.torch import private
 from elbowroom.torch.private import Operator
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
+_UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 """Return aliases of their input, though their schemas do not say so."""
 
-_RESIZING = _names("resize_ resize_as_ set_ _resize_output_")
+_RESIZING = names("resize_ resize_as_ set_ _resize_output_")
 """May reallocate the storage that they are given."""
 
-_RUNNING_STATISTICS = _names("""
+_RUNNING_STATISTICS = names("""
     native_batch_norm _native_batch_norm_legit _batch_norm_with_update cudnn_batch_norm
     miopen_batch_norm batch_norm_update_stats batch_norm_gather_stats
     batch_norm_gather_stats_with_counts
 """)
 """In training they write `running_mean` and `running_var`, on which no result depends."""
 
-_OPAQUE = _names("""
+_OPAQUE = names("""
     record_stream _lazy_clone _efficientzerotensor from_file _pin_memory _print
     _cudnn_rnn _cudnn_init_dropout_state _cudnn_rnn_flatten_weight miopen_rnn
     _nested_view_from_buffer _nested_view_from_jagged
 """)
 """Have effects or hidden state, or hand a storage to something that we cannot follow."""
 
-_NOT_REPEATABLE = _names("""
+_NOT_REPEATABLE = names("""
     index_put _index_put_impl _unsafe_index_put put index_copy max_unpool2d max_unpool3d
     topk sort kthvalue mode multinomial mkldnn_rnn_layer linalg_lstsq
 """)
 """May race over duplicate indices, leave padding unset or pivot freely; or they choose indices,
 as in routing, where a different choice would be a different program."""
 
-_NOT_REPEATABLE_ON_CUDA = _names("""
+_NOT_REPEATABLE_ON_CUDA = names("""
     index_add index_reduce scatter scatter_add scatter_reduce cumsum cumprod logcumsumexp bincount
     histc median nanmedian nll_loss2d_forward _ctc_loss _cudnn_ctc_loss _embedding_bag
     _embedding_bag_forward_only segment_reduce
 """)
-"""Use atomics or scans whose order varies. So may any backward kernel, and transposed convolution."""
+"""Use atomics or scans whose order varies. So may any backward kernel."""
 
-_UNINITIALIZED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_UNINITIALIZED = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 
 _AUTOCAST = ("AutocastCPU", "AutocastCUDA")
 
-MODE_SENSITIVE_NODES = _names(
+MODE_SENSITIVE_NODES = names(
     "ProdBackward0 ProdBackward1 CumprodBackward0 MaskedFillBackward1 IndexFillBackward1"
 )
 """Backward formulas that round differently when any dispatch mode is on."""

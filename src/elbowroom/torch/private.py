@@ -5,9 +5,8 @@ Each of these would be retired by a public equivalent; none has one today.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -133,6 +132,12 @@ def running_node() -> str:
     return "" if node is None else type(node).__name__
 
 
+def allocations(profile: Any) -> list[int]:
+    """The signed sizes of all that a finished profile saw allocated and freed, in order."""
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
 # Operators
 
 
@@ -246,7 +251,7 @@ LIBRARY_SETTINGS = {
 # sees the operators that really run, the user's hooks win, and blocks can end in any order.
 
 
-class Mode(TorchDispatchMode):
+class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     supports_higher_order_operators = True
 
     @classmethod
@@ -312,65 +317,3 @@ def remove_hooks(hooks: Hooks) -> bool:
 
 def top_hooks() -> Hooks | None:
     return _C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[no-any-return]
-
-
-# Two events that reach no hook
-
-
-class Wrappers:
-    """Wraps two of PyTorch's functions for as long as any thread has a budget open."""
-
-    def __init__(
-        self,
-        before_resize: Callable[[UntypedStorage, int], None],
-        after_resize: Callable[[UntypedStorage], None],
-        without_hooks: Callable[[], Any],
-    ) -> None:
-        self._callbacks = before_resize, after_resize, without_hooks
-        self.reset_after_fork()
-
-    def reset_after_fork(self) -> None:
-        if undo := getattr(self, "_undo", None):
-            undo.close()
-        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
-
-    def acquire(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                self._wrap()
-
-    def release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._undo.close()
-
-    def _wrap(self) -> None:
-        before_resize, after_resize, without_hooks = self._callbacks
-        resize = UntypedStorage.resize_
-        disable = torch.autograd.graph.disable_saved_tensors_hooks
-
-        @never_compiled
-        def resize_(storage: UntypedStorage, size: int) -> Any:
-            before_resize(storage, size)
-            try:
-                return resize(storage, size)
-            finally:
-                after_resize(storage)
-
-        @contextmanager
-        def disable_saved_tensors_hooks(error_message: str) -> Iterator[None]:
-            with without_hooks(), disable(error_message):
-                yield
-
-        self._replace(UntypedStorage, resize_)
-        self._replace(torch.autograd.graph, disable_saved_tensors_hooks)
-
-    def _replace(self, owner: Any, wrapper: Callable[..., Any]) -> None:
-        name = wrapper.__name__
-        if name in vars(owner):
-            self._undo.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            self._undo.callback(delattr, owner, name)
-        setattr(owner, name, wrapper)

@@ -20,7 +20,7 @@ from elbowroom.planning.accounts import Account, Threshold
 from elbowroom.planning.terms import Terms
 from elbowroom.planning.values import Need
 from elbowroom.report.record import Report
-from elbowroom.torch import forecast, operators, private, randomness, targets
+from elbowroom.torch import forecast, operators, private, randomness, targets, wrappers
 from elbowroom.torch.calls import Call
 from elbowroom.torch.engine import Engine
 from elbowroom.torch.handles import Handle
@@ -83,7 +83,7 @@ class Session(private.Mode):
         self.blocks.append(block)
         try:
             if len(self.blocks) == 1:
-                _wrappers.acquire()
+                wrappers.acquire()
                 private.install_mode(self)
                 private.install_hooks((self._pack, _unpack))
             if private.top_hooks() != (self._pack, _unpack):
@@ -102,7 +102,9 @@ class Session(private.Mode):
         finally:
             if not self.blocks:
                 self.uninstall()
-                _wrappers.release()
+                wrappers.release()
+        if failed and block.engine.backward_ran:
+            _drop_abandoned_nodes()
         if failed and len(block.engine.accounts) == 1:
             # An interrupt may have come in the middle of its bookkeeping.
             self._engines.pop(block.engine.device, None)
@@ -118,8 +120,31 @@ class Session(private.Mode):
         for block in self.blocks:
             block.account.notes.add(text)
 
-    def engine_on(self, device: torch.device) -> Engine | None:
-        return self._active.get(device)
+    @contextmanager
+    def resizing(self, storage: UntypedStorage, nbytes: int) -> Iterator[None]:
+        engine = self._active.get(storage.device)
+        if engine:
+            engine.before_resize(storage, nbytes)
+        yield
+        if engine:
+            engine.after_resize(storage)
+
+    @contextmanager
+    def without_hooks(self) -> Iterator[None]:
+        hooks = (self._pack, _unpack)
+        removed = private.remove_hooks(hooks)
+        if removed:
+            self.note("what torch.func saved for backward was unmanaged")
+        try:
+            yield
+        finally:
+            if removed and self.blocks:
+                private.install_hooks(hooks)
+
+    def allocated(self, tensor: Tensor) -> None:
+        if engine := self._active.get(tensor.device):
+            with engine.working():
+                engine.cell_of(tensor, fresh=True)
 
     @never_compiled
     def __torch_dispatch__(
@@ -225,45 +250,18 @@ def current() -> Session:
     return session
 
 
-def _engine_for(storage: UntypedStorage) -> Engine | None:
-    session = private.our_mode()
-    return session.engine_on(storage.device) if isinstance(session, Session) else None
-
-
-def _before_resize(storage: UntypedStorage, nbytes: int) -> None:
-    if engine := _engine_for(storage):
-        engine.before_resize(storage, nbytes)
-    elif storage.device.type != "meta":
-        private.unflag(storage)  # it may be another thread's
-
-
-def _after_resize(storage: UntypedStorage) -> None:
-    if engine := _engine_for(storage):
-        engine.after_resize(storage)
-
-
-@contextmanager
-def _without_hooks() -> Iterator[None]:
-    """For `torch.func`, which refuses to run under saved-tensor hooks."""
-    session = current()
-    hooks = (session._pack, _unpack)
-    removed = private.remove_hooks(hooks)
-    if removed:
-        session.note("what torch.func saved for backward was unmanaged")
-    try:
-        yield
-    finally:
-        if removed and session.blocks:
-            private.install_hooks(hooks)
-
-
-_wrappers = private.Wrappers(_before_resize, _after_resize, _without_hooks)
+def _drop_abandoned_nodes() -> None:
+    """A backward that raised leaves nodes queued, with all that they saved, until the next one."""
+    if private.backward_id() == -1:
+        with private.no_modes(), torch.inference_mode(False), torch.enable_grad():
+            leaf = torch.zeros((), device=CPU, requires_grad=True)
+            torch.autograd.backward(leaf)
 
 
 def _after_fork() -> None:
     """A forked child, such as a DataLoader worker, runs unmanaged."""
     randomness.reset_after_fork()
-    _wrappers.reset_after_fork()
+    wrappers.reset_after_fork()
     for session in list(_sessions):
         session.uninstall()
         for engine in list(session._engines.values()):

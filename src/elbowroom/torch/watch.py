@@ -108,10 +108,10 @@ class WatchedPool(BudgetedPool):
             return
         # A batch may be read by each of thousands of replays. A weight may be stepped mid-backward.
         backward = private.backward_id()
-        if cell.checked_in == backward != -1 and not cell.parameter:
-            if not cell.flagged or private.is_flagged(bytes_of(storage)):
-                return
-        twice = cell.fingerprint is not None and _doubted(cell, storage)
+        again = cell.checked_in == backward != -1 and not cell.parameter
+        if again and not cell.flagged:
+            return
+        twice = not again and cell.fingerprint is not None and _doubted(cell, storage)
         self.look(cell, bytes_of(storage), twice)
         cell.checked_in = backward
 
@@ -180,11 +180,12 @@ class WatchedPool(BudgetedPool):
         if not value.waiters or value.recipe is not None or cell.saved or cell.nbytes > most:
             return
         self.check(value)
-        if value is cell.value and not self.isolate(value):
-            if self.make_room(Need(cell.nbytes, cell.nbytes), last_try=False):
-                if (claim := value.claim()) is not None and claim.data is storage:
-                    claim.data = self.duplicate(storage)
-                    self.renew(cell, value.why)
+        if value is not cell.value or self.isolate(value):
+            return
+        fits = self.make_room(Need(cell.nbytes, cell.nbytes), last_try=False)
+        if fits and (claim := value.claim()) is not None and claim.data is storage:
+            claim.data = self.duplicate(storage)
+            self.renew(cell, value.why)
 
     def _stop_watching(self, cell: Cell, storage: UntypedStorage, fingerprinted: bool) -> None:
         if cell.flagged:

@@ -15,37 +15,32 @@ from torch import Tensor
 from elbowroom.planning.values import Need
 from elbowroom.torch import convolutions
 from elbowroom.torch.calls import Call
+from elbowroom.torch.operators import names
 
 _SLACK = {"cpu": 24 << 10, "cuda": 2 << 20}
 _CUBLAS_WORKSPACE = 32 << 20
 _ATTENTION_TILE = 256 * 512 * 4
 
-_NONE = frozenset(
-    """
+_NONE = names("""
     empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones
     ones_like new_ones full full_like new_full fill zero scalar_tensor arange clone _to_copy copy
     lift_fresh _local_scalar_dense rand randn rand_like randn_like uniform select_backward
-    slice_backward constant_pad_nd nll_loss_forward nll_loss_backward set resize gather flip
+    slice_backward constant_pad_nd nll_loss_forward nll_loss_backward set resize flip
     _fused_adam _fused_adamw _fused_sgd
-    """.split()
-)
-_ELEMENTWISE = frozenset(
-    """
+""")
+_ELEMENTWISE = names("""
     gelu gelu_backward silu silu_backward hardswish hardswish_backward hardtanh_backward
     leaky_relu leaky_relu_backward elu_backward softplus_backward masked_fill cat stack
     mse_loss_backward
-    """.split()
-)
-_WANT_CONTIGUOUS = frozenset(
-    """
+""")
+_WANT_CONTIGUOUS = names("""
     _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data native_layer_norm
     native_layer_norm_backward native_group_norm native_group_norm_backward native_batch_norm
     embedding embedding_dense_backward index_select max_pool2d_with_indices
     max_pool2d_with_indices_backward tril triu
-    """.split()
-)
-_REDUCTIONS = frozenset("sum mean amax amin max min any all argmax argmin cumsum".split())
-_MATMULS = frozenset("mm addmm bmm baddbmm".split())
+""")
+_REDUCTIONS = names("sum mean amax amin max min any all argmax argmin cumsum")
+_MATMULS = names("mm addmm bmm baddbmm")
 
 
 def slack(device: torch.device) -> int:
@@ -96,21 +91,35 @@ def _on_cpu(call: Call, made: list[Tensor]) -> tuple[int, int]:
         widened = made[0].dtype != tensors[0].dtype and name in ("sum", "mean", "cumsum")
         cast = tensors[0].numel() * max(made[0].itemsize, 4) * (widened or narrow)
         return 0, cast + (threads + 2 * narrow) * _bytes(made) * (name != "cumsum")
+    return _special_on_cpu(call, made, narrow)
+
+
+def _special_on_cpu(call: Call, made: list[Tensor], narrow: bool) -> tuple[int, int]:
+    name, tensors = call.traits.name, call.tensors
     if name == "_safe_softmax":
         return made[0].numel(), made[0].numel() * 2 + _contiguous_copies(call)
     if name == "native_batch_norm_backward":
-        return tensors[0].nbytes, tensors[0].nbytes + _contiguous_copies(call) + _bytes(
-            made[1:]
-        ) * 8
+        copies = _contiguous_copies(call)
+        spare = tensors[0].nbytes  # it allocates the input's gradient twice
+        sure = not copies and call.argument("train") and call.argument("output_mask")[0]
+        return spare * sure, spare + copies + _bytes(made[1:]) * 8
     if name == "bernoulli":
         return 0, 4 * (made or tensors)[0].numel()
+    if name == "gather":
+        return 0, narrow * 2 * _bytes(made)
     if name.startswith("_scaled_dot_product_flash"):
         query, key = call.argument("query"), call.argument("key")
         tile = min(_ATTENTION_TILE, query.shape[-2] * key.shape[-2] * 4)
-        rows = 256 * (query.shape[-1] + 2) * 4
-        return 0, 3 * threads * (tile + rows) + tensors[0].nbytes + narrow * 2 * _bytes(tensors)
+        buffers = 3 * torch.get_num_threads() * (tile + 256 * (query.shape[-1] + 2) * 4)
+        return 0, buffers + tensors[0].nbytes + narrow * 2 * _bytes(tensors)
+    if name == "mkldnn_rnn_layer":  # mostly a result whose size the meta kernel does not know
+        width = max(tensors[0].shape[-1], call.argument("hidden_size"))
+        return 0, 24 * 4 * tensors[0].shape[:-1].numel() * width + 4 * _bytes(tensors[1:])
     everything = _bytes(tensors) + _bytes(made)
-    return 0, everything * (3 if narrow or "sort" in name or "linalg" in name else 1)
+    if "index_put" in name:  # masks are turned into integer indices
+        everything += sum(8 * t.numel() * t.dim() for t in tensors if t.dtype is torch.bool)
+    hungry = narrow or any(word in name for word in ("sort", "linalg", "loss", "entropy"))
+    return 0, everything * (3 if hungry else 1)
 
 
 def _bytes(tensors: list[Tensor]) -> int:
@@ -145,7 +154,7 @@ def _contiguous_copies(call: Call) -> int:
 
 
 def _matmul_copies(call: Call) -> int:
-    """BLAS takes matrices by rows or by columns. Others, such as an expanded gradient, are copied."""
+    """BLAS takes matrices by rows or by columns. Others, such as expanded ones, are copied."""
 
     def usable(matrix: Tensor) -> bool:
         (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]

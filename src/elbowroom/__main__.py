@@ -1,0 +1,3 @@
+from elbowroom.cli.main import main
+
+raise SystemExit(main())

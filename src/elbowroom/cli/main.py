@@ -1,0 +1,71 @@
+"""Arguments, and turning an error into one line and an exit code. Loads no framework."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from elbowroom import __version__
+from elbowroom.cli import demo, run
+from elbowroom.core.errors import Error
+
+_USAGE_ERROR = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    ours, theirs = _split(list(sys.argv[1:] if argv is None else argv))
+    parser = _parser()
+    options = parser.parse_args(ours)
+    try:
+        if options.command == "demo":
+            return demo.main(options.device)
+        if options.command != "run":
+            parser.print_help()
+            return _USAGE_ERROR
+        program = run.prepare(options.budget, options.script, options.module, theirs)
+    except Error as error:
+        print(f"elbowroom: {error}", file=sys.stderr)
+        return _USAGE_ERROR
+    return program.run()
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """What follows the script or module is the program's, untouched, as with `python` itself."""
+    if words[:1] != ["run"]:
+        return words, []
+    end = 1
+    while end < len(words):
+        word = words[end]
+        end += 2 if word in ("--budget", "-m") else 1
+        if word.startswith("-m") or not word.startswith("-"):
+            break
+    return words[:end], words[end:]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="elbowroom", description="Run PyTorch training inside a byte budget."
+    )
+    parser.add_argument("--version", action="version", version=f"elbowroom {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    runner = commands.add_parser(
+        "run",
+        help="run an unchanged script or module under a budget",
+        usage="elbowroom run [--budget SIZE] (script.py | -m module) [ARGS ...]",
+        allow_abbrev=False,
+    )
+    runner.add_argument(
+        "--budget",
+        metavar="SIZE",
+        help="ceiling on all that the process holds on its device, such as 8GB or 90%% "
+        "(default: what the device can give)",
+    )
+    target = runner.add_mutually_exclusive_group(required=True)
+    target.add_argument("-m", dest="module", help="run a module, as python -m does")
+    target.add_argument("script", nargs="?", help="the script to run")
+
+    shower = commands.add_parser("demo", help="train a small transformer plain and under budgets")
+    shower.add_argument("--device", help="cpu or cuda (default: cuda if there is one)")
+    return parser

@@ -1,0 +1,93 @@
+"""Three events reach no hook, so their functions are wrapped while any thread has a block open."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from elbowroom.torch import private
+
+
+class Listener(Protocol):
+    """The mode on the calling thread."""
+
+    def resizing(self, storage: UntypedStorage, nbytes: int) -> Any: ...
+    def without_hooks(self) -> Any: ...
+    def allocated(self, tensor: Tensor) -> None: ...
+
+
+_lock = threading.Lock()
+_users = 0
+_undo = ExitStack()
+
+
+def acquire() -> None:
+    global _users
+    with _lock:
+        _users += 1
+        if _users == 1:
+            _wrap()
+
+
+def release() -> None:
+    global _users
+    with _lock:
+        _users -= 1
+        if not _users:
+            _undo.close()
+
+
+def reset_after_fork() -> None:
+    global _lock, _users
+    _lock, _users = threading.Lock(), 0
+    _undo.close()
+
+
+def _wrap() -> None:
+    plain_resize = UntypedStorage.resize_
+    plain_disable = torch.autograd.graph.disable_saved_tensors_hooks
+    plain_state = torch.get_rng_state
+
+    @private.never_compiled
+    def resize_(storage: UntypedStorage, size: int) -> Any:
+        """FSDP frees weights this way."""
+        listener: Listener | None = private.our_mode()
+        if listener is None:
+            if storage.device.type != "meta":
+                private.unflag(storage)  # another thread's block may have flagged it
+            return plain_resize(storage, size)
+        with listener.resizing(storage, size):
+            return plain_resize(storage, size)
+
+    @contextmanager
+    def disable_saved_tensors_hooks(error_message: str) -> Iterator[None]:
+        """`torch.func` calls this, and it raises if any hooks are on."""
+        listener: Listener | None = private.our_mode()
+        with listener.without_hooks() if listener else ExitStack(), plain_disable(error_message):
+            yield
+
+    @private.never_compiled
+    def get_rng_state() -> Tensor:
+        """Checkpointing keeps one of these for each region, and no operator makes it."""
+        state = plain_state()
+        if (listener := private.our_mode()) is not None:
+            listener.allocated(state)
+        return state
+
+    _replace(UntypedStorage, resize_)
+    _replace(torch.autograd.graph, disable_saved_tensors_hooks)
+    _replace(torch, get_rng_state)
+
+
+def _replace(owner: Any, wrapper: Callable[..., Any]) -> None:
+    name = wrapper.__name__
+    if name in vars(owner):
+        _undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        _undo.callback(delattr, owner, name)
+    setattr(owner, name, wrapper)

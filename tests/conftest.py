@@ -1,0 +1,39 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+os.environ.pop("ELBOWROOM_DISABLE", None)
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_on():
+    yield
+    if "support" in sys.modules:
+        sys.modules["support"].assert_nothing_is_on()
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a program in a fresh process, with the tests' helpers importable."""
+
+    def run(source, *args, command=(), code=0, **env):
+        script = tmp_path / "program.py"
+        script.write_text(textwrap.dedent(source))
+        paths = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
+        done = subprocess.run(
+            [sys.executable, *command, script, *map(str, args)],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | env,
+            capture_output=True,
+            text=True,
+            timeout=240,
+            cwd=tmp_path,
+        )
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    return run

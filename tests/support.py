@@ -1,0 +1,95 @@
+"""Small models, and the comparison of a step under a budget with the plain step."""
+
+import gc
+from contextlib import contextmanager, nullcontext
+
+import pytest
+import torch
+from torch import nn
+
+import elbowroom as er
+from elbowroom.torch.meter import allocator_peak
+
+ROWS, WIDTH = 1024, 32
+ACTIVATION = ROWS * WIDTH * 4
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
+
+
+class Tower(nn.Module):
+    """Layers that save three activations each, with the behaviour under test in the middle."""
+
+    def __init__(self, middle=lambda h: h, depth=12, rows=ROWS):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(depth))
+        self.middle = middle
+        self.register_buffer("x", torch.randn(rows, WIDTH), persistent=False)
+
+    def forward(self, x=None):
+        h = self.x if x is None else x
+        for layer in self.layers:
+            h = self.middle(nn.functional.silu(layer(h).cos() + 0.5)).tanh()
+        return h.square().mean()
+
+
+def train(model, scope):
+    with scope:
+        loss = model()
+        loss.backward()
+    return loss.detach()
+
+
+def observe(build, step, scope, device="cpu"):
+    """The peak of `step(build(), scope)`, and all that must not depend on the scope."""
+    torch.manual_seed(0)
+    model, returned = build().to(device), []
+    peak = allocator_peak(lambda: returned.append(step(model, scope)), device)
+    state = {
+        "returned": returned,
+        "gradients": [p.grad for p in model.parameters()],
+        "weights": model.state_dict(),
+        "generator": torch.get_rng_state() if device == "cpu" else torch.cuda.get_rng_state(),
+    }
+    return peak, state
+
+
+def assert_identical(ours, plain):
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0, equal_nan=True)
+
+
+def check(build, step=train, share=0.5, bounded=True, device="cpu"):
+    """The step gives plain's results under `share` of plain's peak, twice, and by evicting."""
+    plain_peak, plain = observe(build, step, nullcontext(), device)
+    extra = int(plain_peak * share)
+    fit = er.budget(extra=extra)
+    for _ in range(2):
+        peak, ours = observe(build, step, fit, device)
+        assert_identical(ours, plain)
+        assert fit.report.evictions > 0
+        assert peak <= extra or not bounded
+    return fit.report
+
+
+def assert_nothing_is_on():
+    assert torch._C._len_torch_dispatch_stack() == 0
+    assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    assert torch.get_rng_state is torch.random.get_rng_state
+    assert "resize_" not in vars(torch.UntypedStorage)
+    assert torch.autograd.graph.disable_saved_tensors_hooks.__module__ == "torch.autograd.graph"
+
+
+@contextmanager
+def collector_off():
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def live_storage_bytes():
+    """A budget gives every storage that it meets a Python object, so this sees them all."""
+    storages = (o for o in gc.get_objects() if type(o) is torch.UntypedStorage)
+    return sum(storage.nbytes() for storage in storages if storage.device.type == "cpu")
