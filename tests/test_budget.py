@@ -3,6 +3,7 @@
 import pickle
 import weakref
 from contextlib import nullcontext
+from functools import partial
 
 import psutil
 import pytest
@@ -130,7 +131,7 @@ def test_the_off_switch(value, off, monkeypatch):
 def test_the_report_describes_the_last_block_and_holds_no_tensor():
     fit, model = er.budget(extra=TIGHT), Tower()
     assert "nothing has run" in str(fit.report)
-    peak = allocator_peak(lambda: train(model, fit))
+    peak = allocator_peak(partial(train, model, fit))
     report, weight = fit.report, weakref.ref(model.layers[0].weight)
     assert report.peak_bytes == pytest.approx(peak, rel=0.02)
     assert 0 < report.recompute_share < 1

@@ -1,4 +1,4 @@
-"""Forecasts against PyTorch's profiler: the cautious one never falls short, the certain never over."""
+"""Forecasts against PyTorch's profiler: each peak lies between the certain and the cautious."""
 
 from bisect import bisect
 from itertools import accumulate

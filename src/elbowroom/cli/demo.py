@@ -15,10 +15,13 @@ _ROW = "{:<18}{:>11}{:>12}{:>11}  {}"
 
 
 def main(device: str | None) -> int:
-    require_torch()
     _progress("loading torch")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Failed to initialize NumPy")
+        try:
+            require_torch()
+        finally:
+            _progress("")
         from elbowroom.torch import specimen
 
     trial = specimen.Trial(device)

@@ -34,13 +34,17 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
     """What follows the script or module is the program's, untouched, as with `python` itself."""
     if words[:1] != ["run"]:
         return words, []
-    end = 1
-    while end < len(words):
-        word = words[end]
-        end += 2 if word in ("--budget", "-m") else 1
+    ours, rest = ["run"], words[1:]
+    while rest:
+        word = rest.pop(0)
+        if word == "--budget" and rest:
+            word += "=" + rest.pop(0)  # so that "-2GB" is read as a size, and refused as one
+        ours.append(word)
+        if word == "-m" and rest:
+            ours.append(rest.pop(0))
         if word.startswith("-m") or not word.startswith("-"):
             break
-    return words[:end], words[end:]
+    return ours, rest
 
 
 def _parser() -> argparse.ArgumentParser:

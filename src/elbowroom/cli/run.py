@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import runpy
 import sys
 import threading
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from elbowroom.budgets import Budget, budget
 from elbowroom.cli.imports import after_import
-from elbowroom.core.errors import BadValue, BudgetExceeded
+from elbowroom.core.errors import BadValue, BudgetExceeded, Error
 from elbowroom.core.frameworks import disabled, require_torch
 from elbowroom.devices import malloc
 
@@ -55,7 +56,7 @@ class Program:
         if threading.current_thread() is threading.main_thread():
             try:
                 self.fit.__enter__()
-            except BudgetExceeded as error:
+            except Error as error:
                 raise SystemExit(f"elbowroom: {error}") from None
             self._started = True
 
@@ -83,10 +84,12 @@ def prepare(size: str | None, script: str | None, module: str | None, args: list
     if script is not None:
         path = Path(script).absolute()
         if not (path.is_file() or (path / "__main__.py").is_file()):
+            if re.fullmatch("[kmgt]i?b?", script, re.IGNORECASE) and size:
+                raise BadValue(f"write the size as one word: --budget {size}{script}")
             raise BadValue(f"cannot find the script {script!r}.")
         script = str(path)
     if not disabled():
-        require_torch()
+        require_torch(load=False)
         _preload_allocator()
     if not sys.flags.safe_path:
         sys.path[0] = str(Path(script).resolve().parent) if script else os.getcwd()

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 
 from elbowroom.core.errors import MissingFramework
 
+_OLDEST_TORCH = (2, 11)
 
-def require_torch() -> None:
+
+def require_torch(load: bool = True) -> None:
     if sys.modules.get("torch") is None and find_spec("torch") is None:
         raise MissingFramework(
             'PyTorch is not installed. Install it with: pip install "torch>=2.11"'
         )
+    if load:
+        version = str(import_module("torch").__version__)
+        if tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
+            raise MissingFramework(f"elbowroom needs PyTorch 2.11 or later, and this is {version}.")
 
 
 def disabled() -> bool:

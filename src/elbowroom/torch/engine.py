@@ -79,6 +79,17 @@ class Engine(Recorder):
             if breach and not failed:
                 raise self.refuse(account, breach)
 
+    def enforce(self) -> None:
+        """This is the device that the blocks train on. What came before was only preparation."""
+        with self.working():
+            for account in self.accounts:
+                if not account.enforced:
+                    account.enforced = True
+                    for ceiling in account.ceilings:
+                        ceiling.gauge.settle(ceiling.size)
+                        ceiling.gauge.high = 0
+            self.update_accounts()
+
     def reconfigure(self) -> None:
         """A setting of an open block has changed."""
         with self.working():

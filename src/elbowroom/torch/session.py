@@ -181,9 +181,7 @@ class Session(private.Mode):
                 self.note("sparse, nested and subclass tensors were saved, and were kept")
             elif engine := self._active.get(tensor.device) or self._discover(tensor.device):
                 if not all([account.enforced for account in engine.accounts]):
-                    for account in engine.accounts:
-                        account.enforced = True
-                    engine.update_accounts()
+                    engine.enforce()
                 engine.pack(handle, fresh=by_function)
             return handle
 

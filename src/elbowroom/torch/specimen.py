@@ -53,7 +53,9 @@ class Trial:
         def step(tokens: Tensor) -> None:
             with scope:
                 logits = model(tokens[:, :-1]).flatten(0, 1)
-                nn.functional.cross_entropy(logits, tokens[:, 1:].flatten()).backward()
+                torch.autograd.backward(
+                    nn.functional.cross_entropy(logits, tokens[:, 1:].flatten())
+                )
 
         outcome, times = Outcome(0, 0.0, []), []
         for number in range(_STEPS):
@@ -86,8 +88,8 @@ class _Block(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        heads = self.project(x).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
-        seen = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        query, key, value = self.project(x).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
+        seen = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.mix(seen.transpose(1, 2).flatten(2))
         out: Tensor = x + self.mlp(x)
         return out

@@ -1,0 +1,164 @@
+"""`elbowroom run` and `elbowroom demo`, each in a process of its own."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from elbowroom.cli.main import main
+from elbowroom.devices import malloc
+
+RUN = ("-m", "elbowroom", "run")
+ECHO = "import json, sys; print(json.dumps([__name__, sys.argv[1:], sys.path[0]]))"
+WORDS = ["--budget", "x y", "-m", "--", "-h", "", "$HOME;é"]
+TRAINING = """
+    import hashlib, resource, sys, torch
+    torch.manual_seed(0)
+    layers = [m for _ in range(60) for m in (torch.nn.Linear(64, 64), torch.nn.Softsign())]
+    model = torch.nn.Sequential(*layers)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(2):
+        model(torch.randn(16384, 64)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    print(hashlib.sha256(b"".join(p.detach().numpy() for p in model.parameters())).hexdigest())
+    print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
+
+
+def elbowroom(*words, **options):
+    command = [sys.executable, "-m", "elbowroom", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def test_a_script_gets_its_arguments_and_its_folder(python, tmp_path):
+    done = python(ECHO, *WORDS, command=(*RUN, "--budget=1GB"))
+    assert json.loads(done.stdout) == ["__main__", WORDS, str(tmp_path)]
+    assert "never imported torch" in done.stderr
+
+
+def test_a_module_gets_its_arguments_and_the_working_folder(tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package" / "__main__.py").write_text(ECHO)
+    done = elbowroom("run", "--budget", "90%", "-m", "package", *WORDS, cwd=tmp_path)
+    assert json.loads(done.stdout) == ["__main__", WORDS, str(tmp_path)]
+
+
+def test_a_script_saved_on_windows_reads_standard_input(tmp_path):
+    script = tmp_path / "my script.py"
+    script.write_bytes("\ufeffprint('é',\r\n input())\r\n".encode())
+    assert elbowroom("run", script, input="typed").stdout == "é typed\n"
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [
+        ("sys.exit(7)", 7),
+        ("1 / 0", 1),
+        ("signal.raise_signal(signal.SIGINT)", -signal.SIGINT),
+    ],
+)
+def test_the_exit_code_passes_through_after_the_summary(python, ending, code):
+    done = python(f"import signal, sys, torch\n{ending}", command=RUN, code=code)
+    assert "elbowroom: peak" in done.stderr
+
+
+@pytest.mark.parametrize(("handler", "code"), [("lambda *_: sys.exit(3)", 3), ("0", -15)])
+def test_signals_reach_the_script(tmp_path, handler, code):
+    script = tmp_path / "wait.py"
+    script.write_text(
+        "import signal, sys, time\n"
+        f"signal.signal(signal.SIGTERM, {handler} or signal.SIG_DFL)\n"
+        "print('ready', flush=True)\n"
+        "time.sleep(60)"
+    )
+    command = [sys.executable, "-W", "ignore", *RUN, script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.terminate()
+    assert process.returncode == code
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_unchanged_script_stays_under_the_budget_with_the_same_weights(python):
+    weights, plain_kib = python(TRAINING, CUDA_VISIBLE_DEVICES="").stdout.split()
+    limit = int(plain_kib) * 1024 * 6 // 10
+    done = python(TRAINING, command=(*RUN, "--budget", str(limit)), CUDA_VISIBLE_DEVICES="")
+    assert done.stdout.split()[0] == weights
+    assert int(done.stdout.split()[1]) * 1024 <= limit
+    assert re.search(r"[1-9][\d,]* evictions", done.stderr)
+
+
+def test_the_script_sets_up_its_environment_before_torch_loads_and_can_spawn(python):
+    source = """
+        import multiprocessing, os, sys
+        assert "torch" not in sys.modules
+        os.environ["OMP_NUM_THREADS"] = "1"
+        import torch
+
+        def state():
+            return torch.get_num_threads(), torch._C._len_torch_dispatch_stack()
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(state(), pool.apply(state))
+    """
+    assert python(source, command=RUN).stdout == "(1, 1) (1, 0)\n"
+
+
+@pytest.mark.skipif(not malloc.better_allocator(), reason="needs jemalloc or tcmalloc")
+@pytest.mark.parametrize("disable", ["0", "1"])
+def test_a_better_malloc_is_preloaded_for_this_process_only(python, disable):
+    source = """
+        import os
+        from elbowroom.devices import malloc
+        print(malloc.could_be_better(), [name for name in os.environ if "PRELOAD" in name])
+    """
+    done = python(source, command=RUN, ELBOWROOM_DISABLE=disable)
+    assert done.stdout == f"{disable == '1'} []\n"
+
+
+def test_an_impossible_budget_is_one_message(python):
+    source = "import torch\nprint(torch.ones(2, requires_grad=True).exp())"
+    done = python(source, command=(*RUN, "--budget", "1MB"), code=1, CUDA_VISIBLE_DEVICES="")
+    assert done.stderr.startswith("elbowroom: CPU out of memory.")
+    assert ("Traceback" in done.stderr, done.stdout) == (False, "")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run", "absent.py"], "cannot find the script 'absent.py'."),
+        (["run", "-m", "absent"], "cannot find the module 'absent'."),
+        (["run", "-m", "json.absent.more"], "cannot find the module 'json.absent.more'."),
+        (["run", "--budget", "lots", "absent.py"], "cannot read 'lots' as a size."),
+        (["run", "--budget", "-2GB", "absent.py"], "cannot read '-2GB' as a size."),
+        (["run", "--budget", "8", "GB", "absent.py"], "write the size as one word: --budget 8GB"),
+    ],
+)
+def test_bad_input_gets_one_line(words, message):
+    done = elbowroom(*words)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert done.stderr.startswith(f"elbowroom: {message}")
+
+
+@pytest.mark.parametrize("words", [["demo"], ["run", __file__]])
+def test_missing_torch_gets_one_line(words, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert main(words) == 2
+    assert re.fullmatch(r"elbowroom: PyTorch is not installed\. .*\n", capsys.readouterr().err)
+
+
+def test_the_demo_needs_only_torch(python):
+    source = """
+        import sys
+        sys.modules["numpy"] = None
+        from elbowroom.cli.main import main
+        sys.exit(main(["demo"]))
+    """
+    done = python(source)
+    assert len(re.findall(r" [1-9]\d*  identical", done.stdout)) == 2
+    assert done.stderr == ""
