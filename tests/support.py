@@ -8,6 +8,9 @@ import torch
 from torch import nn
 
 import elbowroom as er
+from elbowroom.planning.accounts import Ceiling
+from elbowroom.planning.gauges import TensorBytes
+from elbowroom.torch import session
 from elbowroom.torch.meter import allocator_peak
 
 ROWS, WIDTH = 1024, 32
@@ -69,6 +72,33 @@ def check(build, step=train, share=0.5, bounded=True, device="cpu"):
         assert fit.report.evictions > 0
         assert peak <= extra or not bounded
     return fit.report
+
+
+class Storm(Ceiling):
+    """Evicts all that it can before every operator and every replay, and refuses nothing."""
+
+    def admit(self, need, evict):
+        evict(1 << 60)
+
+
+@contextmanager
+def storm():
+    with er.budget(extra="1TB", device="cpu") as fit:
+        block = session.current().blocks[-1]
+        block.account.ceilings.append(Storm(TensorBytes(), 1 << 60))
+        block.engine.update_accounts()
+        yield fit
+
+
+def bits(value):
+    """Something that compares equal only for the same bits, NaNs and signed zeros included."""
+    if isinstance(value, torch.Tensor):
+        dense = value.detach().to_dense().resolve_conj().resolve_neg().flatten()
+        raw = dense.new_empty(dense.shape).copy_(dense).view(torch.uint8).numpy().tobytes()
+        return value.dtype, value.shape, value.layout is torch.strided and value.stride(), raw
+    if isinstance(value, dict):
+        return {key: bits(item) for key, item in value.items()}
+    return [bits(item) for item in value] if isinstance(value, list | tuple) else repr(value)
 
 
 def assert_nothing_is_on():

@@ -1,0 +1,257 @@
+"""Generated programs, under tight budgets and under constant eviction, against plain PyTorch.
+
+PROGRAMS sets how many are run, and SEED which. `make programs` runs 20,000.
+"""
+
+import os
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+from support import bits, storm
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import elbowroom as er
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+N = 48
+TENSOR = N * N * 4
+REGISTERS = 3
+SLACK = 24 << 10
+
+
+class RawKernel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, out):
+        ctx.save_for_backward(x)
+        out.detach().numpy()[:] = x.detach().float().numpy() * 0.5
+        return out.view_as(out)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
+@torch.library.custom_op("tests::halve", mutates_args=["x"])
+def halve(x: torch.Tensor) -> None:
+    x.mul_(0.5)
+
+
+@contextmanager
+def setting(change, on, off):
+    change(on)
+    try:
+        yield
+    finally:
+        change(off)
+
+
+def raw_write(world, a, b):
+    np.from_dlpack(a.detach())[::2] *= 0.5
+    return a
+
+
+def retained_view(world, a, b):
+    world.views.append(a.detach().numpy())
+    return a
+
+
+def write_retained_views(world, a, b):
+    for view in world.views:
+        view[0] = 0.25
+    return a
+
+
+def set_slice(world, a, b):
+    a[:, 3:9] = b[:, :6] * 2
+    return a
+
+
+def assign_data(world, a, b):
+    a.data = a.data.cos()
+    return a
+
+
+def chunks(world, a, b):
+    whole = a * 2
+    return torch.cat([part.sigmoid_() for part in whole.unsafe_chunk(2)])
+
+
+def free_and_refill(world, a, b):
+    copy = world.weight.detach().clone()
+    world.weight.untyped_storage().resize_(0).resize_(TENSOR)
+    world.weight.data.copy_(copy)
+    return a
+
+
+def slope(world, a, b):
+    return torch.autograd.grad(b.sin().sum(), a, create_graph=True, materialize_grads=True)[0]
+
+
+def early_backward(world, a, b):
+    a.sum().backward(retain_graph=True)
+    return a
+
+
+def step_weights(world, a, b):
+    world.bias.data.sub_(0.1)
+    return a
+
+
+def under(state):
+    def run(world, a, b):
+        with state():
+            return (a @ b / N + torch.arange(N) / N).sin()
+
+    return run
+
+
+OPERATIONS = {
+    "sin": lambda w, a, b: a.sin(),
+    "tanh": lambda w, a, b: (a + 1).tanh(),
+    "add": lambda w, a, b: a + b,
+    "mul": lambda w, a, b: (a * b).cos(),
+    "linear": lambda w, a, b: F.linear(a.float(), w.weight, w.bias).sin(),
+    "softmax": lambda w, a, b: a.softmax(0) * b,
+    "batch": lambda w, a, b: (w.batch + w.bias).sin(),
+    "foreign batch": lambda w, a, b: (w.foreign + a).sin(),
+    "batch norm": lambda w, a, b: F.batch_norm(a.float(), w.mean, w.variance, training=True),
+    "frozen batch norm": lambda w, a, b: F.batch_norm(a.float(), w.mean, w.variance).sin(),
+    "prod": lambda w, a, b: a * (b[:, :4] + 1).prod(1, keepdim=True),
+    "routing": lambda w, a, b: a.gather(1, b.topk(N).indices) + a[b > 0].sum() / N,
+    "checkpoint": lambda w, a, b: checkpoint(lambda t: F.dropout(t.sin()), a, use_reentrant=False),
+    # views
+    "transpose": lambda w, a, b: a.t(),
+    "expand": lambda w, a, b: a[1].expand(N, N),
+    "diagonal": lambda w, a, b: a.diagonal()[:, None] * b,
+    "strided": lambda w, a, b: a.contiguous().as_strided([N, N], [N // 2, 1]),
+    "unfold": lambda w, a, b: a.flatten().unfold(0, N, N),
+    "detach": lambda w, a, b: a.detach(),
+    "reinterpret": lambda w, a, b: (a.detach().float().view(torch.int32) & 7) * b,
+    "conjugate": lambda w, a, b: (torch.complex(a.float(), b.float()).conj() ** 2).conj().imag,
+    # writes
+    "add_": lambda w, a, b: a.add_(b.detach().clone()),
+    "mul_": lambda w, a, b: (a + 0).mul_(b),
+    "relu_": lambda w, a, b: a.relu_(),
+    "t_": lambda w, a, b: (a * 2).t_().sin(),
+    "write to data": lambda w, a, b: (a.data[::3].neg_(), a)[1],
+    "foreach": lambda w, a, b: (torch._foreach_mul_([a.data, b.data], 0.5), a)[1],
+    "out": lambda w, a, b: torch.cos(b.detach(), out=torch.zeros_like(b)) * a,
+    "out into a register": lambda w, a, b: (torch.cos(b.detach().clone(), out=a.data), a)[1],
+    "growing out": lambda w, a, b: torch.sin(b.detach(), out=b.new_zeros(0)) * a,
+    "overwrite batch": lambda w, a, b: (w.batch.mul_(0.5), w.foreign.numpy().fill(0.5), a)[2],
+    "custom operator": lambda w, a, b: (halve(a.data), a)[1],
+    "raw kernel": lambda w, a, b: RawKernel.apply(a, torch.zeros(N, N)),
+    "raw read": lambda w, a, b: (a.data_ptr(), w.weight.data_ptr(), a)[2],
+    **{
+        function.__name__: function
+        for function in (
+            *(raw_write, retained_view, write_retained_views, set_slice, assign_data, chunks),
+            *(free_and_refill, slope, early_backward, step_weights),
+        )
+    },
+    # random numbers, dtypes and ambient state
+    "dropout": lambda w, a, b: F.dropout(a, 0.3),
+    "noise": lambda w, a, b: a * torch.randn_like(a),
+    "own generator": lambda w, a, b: a * torch.rand(N, N, generator=w.generator),
+    "reseed": lambda w, a, b: (w.generator.manual_seed(3), torch.default_generator.manual_seed(4), a)[2],
+    "bfloat16": lambda w, a, b: a.bfloat16().sin(),
+    "float64": lambda w, a, b: a.double().sin(),
+    "autocast": under(lambda: torch.autocast("cpu", torch.bfloat16)),
+    "no grad": under(torch.no_grad),
+    "default dtype": under(lambda: setting(torch.set_default_dtype, torch.float64, torch.float32)),
+    "precision": under(lambda: setting(torch.set_float32_matmul_precision, "medium", "highest")),
+}
+UNSEEN_WRITES = {"raw_write", "write_retained_views"}
+COMMON = ["sin", "tanh", "mul", "linear", "add"]
+
+REGISTER = st.integers(0, REGISTERS - 1)
+NAME = st.sampled_from(COMMON) | st.sampled_from(sorted(OPERATIONS))
+PROGRAM = st.lists(st.tuples(NAME, REGISTER, REGISTER, REGISTER), min_size=8, max_size=30)
+ENDING = st.sampled_from(["inside", "twice", "after the block", "in another block"])
+
+
+class World:
+    def __init__(self):
+        torch.default_generator.manual_seed(0)
+        self.weight = torch.nn.Parameter(torch.randn(N, N) / 7)
+        self.bias = torch.nn.Parameter(torch.randn(N))
+        self.batch, self.mean, self.variance = torch.randn(N, N), torch.zeros(N), torch.ones(N)
+        self.foreign = torch.from_numpy(torch.randn(N, N).numpy())
+        self.generator, self.views = torch.Generator().manual_seed(1), []
+
+
+def attempt(function, errors):
+    """Plain PyTorch refuses many of these steps. So must a budget, and the program goes on."""
+    try:
+        return function()
+    except er.Error:
+        raise
+    except (RuntimeError, TypeError, BufferError) as error:
+        errors.append((type(error).__name__, "inplace" in str(error)))
+
+
+def execute(program, ending, scope):
+    world, errors = World(), []
+
+    def backward():
+        for repeat in range(1 + (ending == "twice")):
+            attempt(lambda: (loss * (repeat + 1)).backward(retain_graph=True), errors)  # noqa: B023
+
+    with scope() as fit:
+        registers = [(world.batch * (k + 1)) @ world.weight for k in range(REGISTERS)]
+        loss = 0
+        for name, left, right, target in program:
+            a, b = registers[left], registers[right]
+            result = attempt(lambda: OPERATIONS[name](world, a, b), errors)  # noqa: B023
+            if result is not None:
+                loss = loss + registers[target].sum()
+                registers[target] = result
+            del a, b, result
+        loss = loss + sum(register.sum() for register in registers)
+        registers = bits(registers)
+        if ending in ("inside", "twice"):
+            backward()
+    evictions = fit.report.evictions if fit else 0
+    if ending not in ("inside", "twice"):
+        with scope() if ending == "in another block" else nullcontext():
+            backward()
+    state = [world.weight, world.bias, world.batch, world.mean, world.variance]
+    seen = {"loss": loss, "state": state, "gradients": [world.weight.grad, world.bias.grad]}
+    seen["generators"] = torch.get_rng_state(), world.generator.get_state()
+    return bits(seen) | {"registers": registers, "errors": errors}, evictions
+
+
+def test_programs():
+    count = int(os.environ.get("PROGRAMS", 200))
+    tally = dict.fromkeys(["programs", "evicted", "refused", "stopped"], 0)
+
+    @seed(int(os.environ.get("SEED", 0)))
+    @settings(max_examples=count, deadline=None, database=None, suppress_health_check=HealthCheck)
+    @given(PROGRAM, ENDING, st.none() | st.integers(8, 16))
+    def run(program, ending, tensors):
+        tally["programs"] += 1
+        plain, _ = execute(program, ending, nullcontext)
+        try:
+            scope = storm if tensors is None else lambda: er.budget(extra=tensors * TENSOR + SLACK)
+            try:
+                ours, evictions = execute(program, ending, scope)
+            except er.BudgetExceeded:
+                tally["refused"] += 1
+                ours, evictions = execute(program, ending, storm)
+        except er.CannotRecompute:
+            assert UNSEEN_WRITES & {name for name, *_ in program}
+            tally["stopped"] += 1
+            return
+        assert [part for part in plain if ours[part] != plain[part]] == []
+        tally["evicted"] += evictions > 0
+
+    run()
+    print(tally)
+    assert tally["evicted"] > 0.6 * tally["programs"]
+    assert tally["stopped"] < 0.02 * tally["programs"]
