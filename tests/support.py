@@ -105,6 +105,7 @@ def assert_nothing_is_on():
     assert torch._C._len_torch_dispatch_stack() == 0
     assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     assert torch.get_rng_state is torch.random.get_rng_state
+    assert "saved_tensors" not in vars(torch.autograd.function.BackwardCFunction)
     assert "resize_" not in vars(torch.UntypedStorage)
     assert torch.autograd.graph.disable_saved_tensors_hooks.__module__ == "torch.autograd.graph"
 

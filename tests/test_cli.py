@@ -40,6 +40,17 @@ def test_a_script_gets_its_arguments_and_its_folder(python, tmp_path):
     assert "never imported torch" in done.stderr
 
 
+def test_a_folder_runs_and_its_main_module_outlasts_its_body(tmp_path):
+    (tmp_path / "app").mkdir()
+    source = "import atexit, pickle, sys\nclass Mine: pass\natexit.register(pickle.dumps, Mine())\n"
+    (tmp_path / "app" / "__main__.py").write_text(source + "print(sys.argv[0])\n1 / 0")
+    for target in ("app", "app/__main__.py"):
+        done = elbowroom("run", target, cwd=tmp_path)
+        assert (done.stdout, done.returncode) == (f"{target}\n", 1)
+        assert done.stderr.endswith("ZeroDivisionError: division by zero\n")
+        assert "run.py" not in done.stderr
+
+
 def test_a_module_gets_its_arguments_and_the_working_folder(tmp_path):
     (tmp_path / "package").mkdir()
     (tmp_path / "package" / "__main__.py").write_text(ECHO)

@@ -5,6 +5,8 @@ from elbowroom.budgets import Budget, budget
 from elbowroom.core.errors import BudgetExceeded, CannotRecompute, Error, ThresholdWarning
 from elbowroom.core.sizes import format_size, parse_size
 from elbowroom.report.record import Report
+from elbowroom.report.verdict import Verdict
+from elbowroom.verification import verify
 
 __version__ = "0.1.0"
 
@@ -15,8 +17,10 @@ __all__ = [
     "Error",
     "Report",
     "ThresholdWarning",
+    "Verdict",
     "budget",
     "dtr",
     "format_size",
     "parse_size",
+    "verify",
 ]

@@ -73,6 +73,10 @@ class Budget:
 
         return under_budget
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy has no block open."""
+        return vars(self) | {"_open": {}}
+
     def __repr__(self) -> str:
         return f"Budget({self._terms})"
 

@@ -10,6 +10,7 @@ import threading
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 from elbowroom.budgets import Budget, budget
 from elbowroom.cli.imports import after_import
@@ -23,7 +24,7 @@ _PRELOAD_BEFORE = "_ELBOWROOM_PRELOAD_BEFORE"
 @dataclass
 class Program:
     fit: Budget
-    script: str | None
+    script: Path | None
     module: str | None
     _started: bool = False
 
@@ -32,25 +33,31 @@ class Program:
         try:
             # Scripts set CUDA_VISIBLE_DEVICES and thread counts before they import torch.
             with after_import("torch", self._start):
-                code = self._execute()
+                if self.module is not None and not _exists(self.module):
+                    _say(f"elbowroom: cannot find the module {self.module!r}.")
+                    return 2
+                self._execute()
         except BaseException as error:
-            clean = isinstance(error, SystemExit) and not error.code
-            if os.getpid() == process:
-                self._finish(None if clean else error)
-            raise
-        if os.getpid() == process and not code:
+            if isinstance(error, Exception):
+                _show_without_our_frames(error)
+            if os.getpid() == process:  # and not in a forked child
+                self._finish(None if isinstance(error, SystemExit) and not error.code else error)
+            if not isinstance(error, Exception):
+                raise
+            return 1
+        if os.getpid() == process:
             self._finish(None)
-        return code
-
-    def _execute(self) -> int:
-        if self.script is not None:
-            runpy.run_path(self.script, run_name="__main__")
-        elif self.module is not None and _exists(self.module):
-            runpy.run_module(self.module, run_name="__main__", alter_sys=True)
-        else:
-            print(f"elbowroom: cannot find the module {self.module!r}.", file=sys.stderr)
-            return 2
         return 0
+
+    def _execute(self) -> None:
+        """In a `__main__` that lasts, since threads and exit handlers pickle its classes."""
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        if self.script is not None and self.script.is_file():
+            main.__file__ = str(self.script)
+            code = compile(self.script.read_bytes(), self.script, "exec", dont_inherit=True)
+            exec(code, vars(main))
+        else:  # the very call that `python -m` and `python folder` make
+            runpy._run_module_as_main(self.module or "__main__", self.module is not None)  # type: ignore[attr-defined]
 
     def _start(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -74,6 +81,8 @@ class Program:
         finally:
             report = self.fit.report
             _say(report.summary())
+            if sum(not thread.daemon for thread in threading.enumerate()) > 1:
+                _say("  note: other threads are still running, and only the main one was managed")
             if report.evictions and report.device == "cpu" and malloc.could_be_better():
                 _say("  note: with jemalloc installed (libjemalloc2), this would run faster")
 
@@ -81,20 +90,27 @@ class Program:
 def prepare(size: str | None, script: str | None, module: str | None, args: list[str]) -> Program:
     """Check the request, and set the process up as `python` would. May replace the process."""
     fit = budget(size)
-    if script is not None:
-        path = Path(script).absolute()
-        if not (path.is_file() or (path / "__main__.py").is_file()):
-            if re.fullmatch("[kmgt]i?b?", script, re.IGNORECASE) and size:
-                raise BadValue(f"write the size as one word: --budget {size}{script}")
-            raise BadValue(f"cannot find the script {script!r}.")
-        script = str(path)
+    path = None if script is None else Path(script).absolute()
+    if path and not (path.is_file() or (path / "__main__.py").is_file()):
+        if size and re.fullmatch("[kmgt]i?b?", path.name, re.IGNORECASE):
+            raise BadValue(f"write the size as one word: --budget {size}{script}")
+        raise BadValue(f"cannot find the script {script!r}.")
     if not disabled():
         require_torch(load=False)
         _preload_allocator()
-    if not sys.flags.safe_path:
-        sys.path[0] = str(Path(script).resolve().parent) if script else os.getcwd()
+    if path and path.is_dir():
+        sys.path[: not sys.flags.safe_path] = [str(path)]
+    elif not sys.flags.safe_path:
+        sys.path[0] = str(path.resolve().parent) if path else os.getcwd()
     sys.argv = [script or "-m", *args]
-    return Program(fit, script, module)
+    return Program(fit, path, module)
+
+
+def _show_without_our_frames(error: Exception) -> None:
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    sys.excepthook(type(error), error.with_traceback(frames), frames)
 
 
 def _preload_allocator() -> None:

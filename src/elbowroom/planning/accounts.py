@@ -32,6 +32,8 @@ class Ceiling:
     def __init__(self, gauge: Gauge, size: int) -> None:
         self.gauge, self.size = gauge, size
         self.peak = 0
+        self.doubt = 0
+        """The most by which a workspace that the gauge cannot see may have passed the ceiling."""
         self._room = max(-gauge.shortfall(size, 0), 0)
 
     def admit(self, need: Need, evict: Evict) -> Breach | None:
@@ -45,6 +47,8 @@ class Ceiling:
                     f"{self} is taken.",
                     level + max(need.certain, 1),
                 )
+            if not gauge.sees_workspaces:
+                self.doubt = max(self.doubt, level + need.cautious - self.size)
         gauge.expect(need)
         return None
 
@@ -186,7 +190,11 @@ class Account:
         return next(filter(None, [ceiling.overshoot() for ceiling in self.ceilings]), None)
 
     def report(self) -> Report:
-        shown = self.ceilings[0]
+        shown, notes = self.ceilings[0], sorted(self.notes)
+        if shown.doubt:
+            notes.append(
+                f"a kernel's workspace may have passed the ceiling by {format_size(shown.doubt)}"
+            )
         return Report(
             device=self.device,
             measure=shown.gauge.measure,
@@ -196,5 +204,5 @@ class Account:
             recomputed_ops=self.recomputed_ops,
             recompute_share=self.recompute_cost / ((self.cost + self.recompute_cost) or 1),
             kept_bytes=self.kept_bytes,
-            notes=tuple(sorted(self.notes)),
+            notes=tuple(notes),
         )

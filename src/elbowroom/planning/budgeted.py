@@ -48,7 +48,8 @@ class BudgetedPool(Pool):
             breach = ceiling.admit(need, self.evict)
             if breach is not None and not last_try:
                 return False
-            if breach := ceiling.overshoot() or breach:
+            overshoot = ceiling.overshoot()
+            if breach := breach or overshoot:
                 raise self.refuse(account, breach)
         return True
 

@@ -19,6 +19,7 @@ class Gauge(ABC):
     surprise = 0
     """The most that has appeared unannounced at one time. It is added to the margin."""
     counts_pages = False
+    sees_workspaces = True
     stride = 0
     """Once room has to be made, make this much more: for gauges on which that is slow."""
     high = 0
@@ -47,6 +48,7 @@ class TensorBytes(Gauge):
     """The bytes of the storages that a block has made, as counted by the engine."""
 
     measure = "tensor bytes added"
+    sees_workspaces = False
 
     def __init__(self) -> None:
         self.level = 0

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from elbowroom.torch import private
+from elbowroom.torch.layouts import bytes_of
 from elbowroom.torch.operators import Traits
 
 _HOLE = object()
@@ -18,10 +19,12 @@ _SEQUENCES = (list, tuple)
 class Call:
     """A call that is about to run. `form` is its arguments with a hole for each tensor."""
 
-    __slots__ = ("args", "dense", "form", "kwargs", "owners", "tensors", "traits")
+    __slots__ = ("args", "dense", "form", "fresh", "kwargs", "owners", "tensors", "traits")
 
     def __init__(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.traits, self.args, self.kwargs = traits, args, kwargs
+        self.fresh = traits.name == "lift_fresh"
+        """Its operands were allocated just now, by no operator."""
         self.tensors: list[Tensor] = []
         self.owners: list[int] = []
         """For each tensor, the index in the schema of the argument that it came in."""
@@ -30,6 +33,8 @@ class Call:
             form.append(self._hollow(value, traits.arguments.get(name, -1)))
         self.form = Form((tuple(form), tuple(kwargs)))
         self.dense = all([private.kind(tensor).dense for tensor in self.tensors])
+        if not self.dense or traits.name == "set":
+            self._add_hidden_operands()
 
     def argument(self, name: str) -> Any:
         return self.traits.argument(name, self.args, self.kwargs)
@@ -47,6 +52,19 @@ class Call:
             if owner in self.traits.writes and not self.traits.opaque:
                 break
         return None
+
+    def _add_hidden_operands(self) -> None:
+        """The storages behind sparse tensors, and bare ones. Such a call cannot be filled again."""
+        self.dense = False
+        for tensor, owner in list(zip(self.tensors, self.owners, strict=True)):
+            parts = private.dense_parts(tensor)
+            self.tensors += parts
+            self.owners += [owner] * len(parts)
+        for value in self.args:
+            if isinstance(value, UntypedStorage):
+                self.fresh = not private.holders(value)  # as when a tensor is unpickled
+                self.tensors.append(bytes_of(value))
+                self.owners.append(-1)
 
     def _hollow(self, value: Any, owner: int) -> Any:
         if isinstance(value, Tensor):

@@ -23,8 +23,8 @@ class Cell(ref[UntypedStorage]):
     """A storage, held weakly, and the value that it has now."""
 
     __slots__ = (
-        "checked_in", "exposed", "fingerprint", "flagged", "key", "label", "nbytes", "number",
-        "parameter", "saved", "sealed", "untouched", "value",
+        "checked_in", "doubted", "exposed", "fingerprint", "flagged", "key", "label", "nbytes",
+        "number", "parameter", "saved", "sealed", "untouched", "used_in", "value",
     )  # fmt: skip
 
     key: int
@@ -37,6 +37,10 @@ class Cell(ref[UntypedStorage]):
     """We set the copy-on-write flag, so a write by anyone leaves a trace."""
     exposed: bool
     """A pointer to it may be out there, so a flag would prove nothing."""
+    used_in: int
+    """The last step in which it was guarded or exposed."""
+    doubted: bool
+    """It had no flag for a while, so a pointer may have been taken unnoticed."""
     sealed: bool
     """Only the pool can reach it."""
     parameter: bool
@@ -76,6 +80,7 @@ class Cells:
         cell.value = Value(cell.nbytes, why, ref(storage))
         cell.flagged = cell.exposed = cell.sealed = cell.parameter = cell.saved = False
         cell.untouched, cell.fingerprint, cell.checked_in = False, None, -1
+        cell.doubted, cell.used_in = False, -1
         self._by_id[cell.key] = cell
         self._book(cell, cell.nbytes)
         return cell

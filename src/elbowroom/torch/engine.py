@@ -20,10 +20,12 @@ from elbowroom.report.refusal import Kept, totals
 from elbowroom.torch import private
 from elbowroom.torch.calls import Call
 from elbowroom.torch.cells import Cell
+from elbowroom.torch.forecast import Label
 from elbowroom.torch.handles import Handle
 from elbowroom.torch.layouts import bytes_of
 from elbowroom.torch.recorder import Recorder
 from elbowroom.torch.watch import is_parameter
+from elbowroom.torch.workspaces import slack
 
 _LONGEST_HISTORY = 25_000
 _SELF_EVIDENT = (Reason.GRADIENT, Reason.COPY, Reason.EXISTING)
@@ -107,20 +109,20 @@ class Engine(Recorder):
             return self.execute(call, Reason.GRADIENT)
         return self.execute(call, None if self._graph() else Reason.NO_GRAD)
 
-    def pack(self, handle: Handle, fresh: bool) -> None:
+    def pack(self, handle: Handle, evictable: bool) -> None:
         with self.lock:
             self._advance()
             handle.graph = self._graph() or self._new_graph()
             handle.position = self.position = self.clock
             tensor = handle.tensor
-            cell = self.cell_of(tensor, fresh)
+            cell = self.cell_of(tensor, fresh=False)
             assert cell is not None
             cell.saved, cell.untouched, cell.sealed = True, False, False
             if cell.value.recipe is not None:
                 if self.on_side_stream():
                     with self.working():
                         self.expose(cell, tensor.untyped_storage())
-                elif tensor.requires_grad and is_parameter(tensor):
+                elif not evictable or (tensor.requires_grad and is_parameter(tensor)):
                     cell.value.forget(Reason.IN_USE)
                 else:
                     handle.join(self.save(cell.value))
@@ -150,6 +152,20 @@ class Engine(Recorder):
         with self.lock:
             if (cell := self.cells.find(storage)) is not None:
                 self.cells.resized(cell, storage.nbytes())
+
+    def before_allocation(self, nbytes: int) -> None:
+        with self.working():
+            self._advance()
+            self.make_room(Need(nbytes, nbytes + slack(self.device), self.unpaged()))
+
+    def after_allocation(self, tensor: Tensor) -> None:
+        """No operator made this tensor, so it has no recipe."""
+        with self.lock, private.no_torch_function():
+            if not private.kind(tensor).dense or self.cells.find(tensor.untyped_storage()):
+                return
+            why = Reason.GRADIENT if private.backward_id() != -1 else Reason.UNANNOUNCED
+            label = Label(("", tensor.dtype, tensor.shape))
+            self.note_empty(self.cells.add(tensor.untyped_storage(), why, label))
 
     def abandon(self) -> None:
         """In a forked child, where no kernel may be run: stop managing, and take the flags off."""
@@ -210,6 +226,9 @@ class Engine(Recorder):
         self._cut_at = self.clock + _LONGEST_HISTORY
 
     def _new_graph(self) -> Graph:
+        if self.on_side_stream():  # the stream that trains is the main one, not a prefetcher's
+            self.stream = torch.cuda.current_stream(self.device)
+            self._cut_history()
         graph = Graph(self)
         self._graph = ref(graph)
         for account in self.accounts:

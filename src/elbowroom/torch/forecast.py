@@ -31,9 +31,11 @@ class Forecast:
     """No meta kernel could tell, so the outputs that are seen correct it."""
 
     def correct(self, outputs: int) -> None:
-        if outputs > self.outputs:
-            grown = outputs - self.outputs
-            self.need = Need(self.need.certain, self.need.cautious + grown * (1 + self.guessed))
+        """Meta kernels are not always right about auxiliary results."""
+        change = outputs - self.outputs
+        if change > 0 or not self.guessed:
+            certain = max(self.need.certain + min(change, 0), 0)
+            self.need = Need(certain, self.need.cautious + max(change, 0) * (1 + self.guessed))
             self.outputs = outputs
 
 
@@ -85,6 +87,8 @@ def _from_meta(call: Call, device: torch.device) -> Forecast | None:
             made = results(traits.operator(*args, **kwargs))
         except Exception:  # no meta kernel, or arguments that the real one will refuse too
             return None
+        if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in made):
+            return None
         after = {tensor.untyped_storage() for tensor in made}
         outputs = sum(data.nbytes() for data in after if data.nbytes() != before.get(data))
     need = workspaces.workspace(call, made, device).plus(outputs)
@@ -92,12 +96,7 @@ def _from_meta(call: Call, device: torch.device) -> Forecast | None:
 
 
 def _guess(call: Call, device: torch.device) -> Forecast:
-    parts = [
-        part
-        for tensor in call.tensors
-        for part in ([tensor] if private.kind(tensor).dense else private.dense_parts(tensor))
-    ]
-    inputs = sum(part.nbytes for part in parts)
+    inputs = sum(tensor.nbytes for tensor in call.tensors if private.kind(tensor).dense)
     need = Need(0, 3 * inputs + workspaces.slack(device))
     return Forecast(0, need, costs.moving(inputs, device), call.traits.name, guessed=True)
 

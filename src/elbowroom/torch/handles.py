@@ -19,13 +19,24 @@ class Handle:
     From then on it holds a layout, and an empty tensor that shares the version counter.
     """
 
-    __slots__ = ("__weakref__", "graph", "layout", "position", "slot", "tensor", "version")
+    __slots__ = (
+        "__weakref__",
+        "graph",
+        "layout",
+        "original",
+        "position",
+        "slot",
+        "tensor",
+        "version",
+    )
 
-    def __init__(self, tensor: Tensor, graph: Any = None, position: int = 0) -> None:
+    def __init__(self, tensor: Tensor, original: bool) -> None:
         self.tensor = tensor
         self.version = private.version(tensor)
-        self.graph = graph
-        self.position = position
+        self.original = original
+        """Plain autograd would hand back this very object. It does for inputs, not for results."""
+        self.graph: Any = None
+        self.position = 0
         self.slot: Slot | None = None
         self.layout: Layout | None = None
         """Set while `tensor` is only the stand-in."""

@@ -21,8 +21,10 @@ class Layout(NamedTuple):
     requires_grad: bool
     """A few kernels look at it, to skip work that only backward needs."""
 
-    def over(self, storage: UntypedStorage) -> Tensor:
-        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+    def over(self, storage: UntypedStorage, requires_grad: bool = False) -> Tensor:
+        tensor = torch.empty(
+            0, dtype=self.dtype, device=storage.device, requires_grad=requires_grad
+        )
         tensor.set_(storage, self.offset, self.shape, self.strides)
         if self.kind.conj or self.kind.neg:
             private.set_bits(tensor, self.kind)

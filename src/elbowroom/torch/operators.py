@@ -62,6 +62,22 @@ MODE_SENSITIVE_NODES = names(
 )
 """Backward formulas that round differently when any dispatch mode is on."""
 
+SCATTERING_NODES = names("""
+    GatherBackward0 IndexBackward0 IndexSelectBackward0 TakeBackward0 MaskedSelectBackward0
+    MaxBackward0 MinBackward0 TopkBackward0 SortBackward0 SortBackward1 KthvalueBackward0
+    MedianBackward1 ModeBackward0
+""")
+"""Backward formulas that scatter into new zeros, and under any mode into a copy of those."""
+
+_IN_PLACE_TWINS = {
+    torch.ops.aten.scatter_add.default: torch.ops.aten.scatter_add_.default,
+    torch.ops.aten.scatter.src: torch.ops.aten.scatter_.src,
+    torch.ops.aten.index_put.default: torch.ops.aten.index_put_.default,
+    torch.ops.aten.index_add.default: torch.ops.aten.index_add_.default,
+    torch.ops.aten.put.default: torch.ops.aten.put_.default,
+    torch.ops.aten.masked_scatter.default: torch.ops.aten.masked_scatter_.default,
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Traits:
@@ -85,6 +101,8 @@ class Traits:
     random: bool = False
     pointwise: bool = False
     data_dependent: bool = False
+    in_place_twin: Operator = None
+    """What `SCATTERING_NODES` call in its place when there is no mode."""
     inner_writes: bool = False
     """Its writes are made by inner calls, which must bump versions themselves."""
     inner_autocast: tuple[str, ...] = ()
@@ -108,8 +126,9 @@ class Traits:
         return self.argument("training", args, kwargs) is not False
 
     def repeats(self, device: torch.device, args: Any, kwargs: Any) -> bool:
-        if device.type == "cuda" and self.argument("transposed", args, kwargs):
-            return False
+        if device.type == "cuda" and self.name == "convolution":
+            # cuDNN keeps its benchmark results by thread, and backward runs on another.
+            return not (torch.backends.cudnn.benchmark or self.argument("transposed", args, kwargs))
         return device.type not in self.unrepeatable_on
 
 
@@ -145,14 +164,15 @@ def _describe(operator: Operator) -> Traits:
     }
     if namespace in ("prim", "profiler"):
         return Traits(operator, name, view=True)
-    if namespace != "aten" or full_name in _OPAQUE:
+    wraps = "sparse" in name and "_tensor" in name and not composite
+    if namespace != "aten" or full_name in _OPAQUE or wraps:
         # Collectives and storage resizes declare none of their writes.
         writes_all = namespace == "c10d" or full_name == "resize_storage_bytes_"
         return Traits(
             operator,
             f"{namespace}::{name}",
             opaque=True,
-            asynchronous=namespace == "c10d" or name == "record_stream",
+            asynchronous=namespace == "c10d" or name == "record_stream" or wraps,
             has_meta=not writes_all and private.has_kernel(operator, "Meta"),
             writes=frozenset(arguments.values()) if writes_all else writes,
             may_resize=True,
@@ -180,6 +200,7 @@ def _describe(operator: Operator) -> Traits:
         statistics=statistics,
         may_resize=resizing or any(argument.is_out for argument in schema.arguments),
         returns_new=any(r.alias_info is None and "Tensor" in str(r.type) for r in schema.returns),
+        in_place_twin=_IN_PLACE_TWINS.get(operator),
         uninitialized=name in _UNINITIALIZED,
         random=torch.Tag.nondeterministic_seeded in tags or "generator" in arguments,
         pointwise=torch.Tag.pointwise in tags or name.startswith("_foreach_"),

@@ -5,8 +5,9 @@ Each of these would be retired by a public equivalent; none has one today.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -93,7 +94,9 @@ def flag(tensor: Tensor) -> bool:
 
 
 def unflag(storage: UntypedStorage) -> None:
-    storage.data_ptr()
+    # PyTorch raises if a thread that has no mode resized the storage while it was flagged.
+    with suppress(RuntimeError):
+        storage.data_ptr()
 
 
 def holders(storage: UntypedStorage) -> int:
@@ -123,19 +126,36 @@ def node_number(tensor: Tensor) -> int:
     return -1 if node is None else int(node._sequence_nr())
 
 
-def from_custom_function(tensor: Tensor) -> bool:
-    return isinstance(tensor.grad_fn, BackwardCFunction)
+def made_by_saver(tensor: Tensor) -> bool:
+    """Whether the tensor is a result of the custom function that is saving its tensors now."""
+    return isinstance(tensor.grad_fn, BackwardCFunction) and tensor.grad_fn.to_save is not None
 
 
-def running_node() -> str:
-    node = _C._current_autograd_node()
-    return "" if node is None else type(node).__name__
+def packed(context: Any) -> list[Any]:
+    """What the hooks made of each tensor that a custom function saved."""
+    return [saved and saved.data for saved in context._raw_saved_tensors]
+
+
+in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+running_node: Callable[[], Any] = _C._current_autograd_node
+FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
 def allocations(profile: Any) -> list[int]:
     """The signed sizes of all that a finished profile saw allocated and freed, in order."""
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+INDUCTOR_ALLOCATORS = {"cpu": "empty_strided_cpu", "cuda": "empty_strided_cuda"}
+INDUCTOR_RUNTIME = _C._dynamo.guards
+"""Has those allocators, with a leading underscore. Generated modules copy them at import."""
+
+
+def inductor_modules() -> list[Any]:
+    cache = sys.modules.get("torch._inductor.codecache")
+    return list(cache.PyCodeCache.modules) if cache and hasattr(cache, "PyCodeCache") else []
 
 
 # Operators

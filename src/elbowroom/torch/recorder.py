@@ -60,9 +60,8 @@ class Recorder(WatchedPool):
             writes = traits.writes
             if traits.statistics and traits.trains(call.args, call.kwargs):
                 writes = writes | traits.statistics
-            fresh = not_recorded is Reason.GRADIENT or traits.name == "lift_fresh"
             cells = [
-                self.cell_of(tensor, fresh and owner not in writes, call.dense)
+                self.cell_of(tensor, call.fresh and owner not in writes, call.dense)
                 for tensor, owner in zip(call.tensors, call.owners, strict=True)
             ]
             self.make_room(self._need(call, cells, plan))
@@ -79,7 +78,7 @@ class Recorder(WatchedPool):
             returned = self.launch(partial(_run, call, draw), plan.need, repeatable, draw)
         finally:
             with self.lock:
-                self._settle_inputs(call, cells, written)
+                self._settle_inputs(call, cells)
         with self.lock:
             made = self._adopt_results(call, returned, plan, why)
             if not isinstance(draft, Reason):
@@ -101,6 +100,16 @@ class Recorder(WatchedPool):
         cell.untouched = not owned
         self._unannounced += cell.nbytes * new
         return cell
+
+    def note_empty(self, cell: Cell) -> None:
+        cell.untouched = True
+        self._empties.append(cell)
+
+    def unpaged(self) -> int:
+        """Bytes of the latest uninitialized tensors: a raw kernel may be about to fill them."""
+        waiting = [cell for cell in self._empties if cell.untouched and cell() is not None]
+        self._empties = deque(waiting, _RECENT_EMPTIES)
+        return sum([cell.nbytes for cell in waiting])
 
     def on_side_stream(self) -> bool:
         stream = self.stream
@@ -137,10 +146,8 @@ class Recorder(WatchedPool):
             if cell is not None and cell.untouched:
                 cell.untouched = False
                 unpaged += min(cell.nbytes, tensor.nbytes)
-        if self._empties:  # a raw kernel may be about to fill them
-            waiting = [cell for cell in self._empties if cell.untouched and cell() is not None]
-            self._empties = deque(waiting, _RECENT_EMPTIES)
-            unpaged += sum([cell.nbytes for cell in waiting])
+        if self._empties:
+            unpaged += self.unpaged()
         return plan.need._replace(unpaged=unpaged) if unpaged else plan.need
 
     def _unfollowed(self, call: Call) -> Reason | None:
@@ -216,22 +223,20 @@ class Recorder(WatchedPool):
             if unfollowed:
                 for_good = call.traits.asynchronous or unfollowed is Reason.SIDE_STREAM
                 self.expose(cell, tensor.untyped_storage(), for_good)
-        if self.copied != copied:
+        if self.copied != copied:  # the copies have taken some of the room
             self.make_room(
                 forecast(call, self.device, self.ambient.read(call.traits.pointwise)).need
             )
         return written
 
-    def _settle_inputs(
-        self, call: Call, cells: list[Cell | None], written: dict[Value, tuple[Cell, Tensor]]
-    ) -> None:
+    def _settle_inputs(self, call: Call, cells: list[Cell | None]) -> None:
         for cell, tensor in zip(cells, call.tensors, strict=True):
             # Some kernels ask for a writable pointer to what they only read.
             if cell is not None and cell.flagged and not private.is_flagged(tensor):
                 private.flag(tensor)
-        if call.traits.may_resize:
-            for cell, _ in written.values():
-                if (storage := cell()) is not None:
+        if call.traits.may_resize or not call.dense:
+            for cell in cells:
+                if cell is not None and (storage := cell()) is not None:
                     self.cells.resized(cell, storage.nbytes())
 
     def _adopt_results(
@@ -248,11 +253,10 @@ class Recorder(WatchedPool):
                     cell = self.cells.add(storage, why, label)
                     total += cell.nbytes
                     if call.traits.uninitialized:
-                        cell.untouched = True
-                        self._empties.append(cell)
+                        self.note_empty(cell)
                     if dense:
                         made.append((place, cell, tensor))
-        if total > plan.outputs:
+        if total > plan.outputs or (total < plan.outputs and not call.traits.may_resize):
             plan.correct(total)
         return made
 
@@ -267,13 +271,13 @@ class Recorder(WatchedPool):
     ) -> None:
         if call.traits.may_resize:
             for tensor, (_, layout) in zip(call.tensors, record.operands, strict=True):
-                if layout_of(tensor) != layout or call.traits.name in ("set", "resize"):
+                if layout_of(tensor) != layout or call.traits.name.startswith("resize"):
                     return
         overwrites = tuple([index for index, value in enumerate(inputs) if value in written])
         targets = [(cell, tensor) for _, cell, tensor in made]
         targets += [written[inputs[index]] for index in overwrites]
         for cell, tensor in targets:
-            cell.flagged = private.flag(tensor)
+            cell.flagged, cell.used_in = private.flag(tensor), self.step
         if not all([cell.flagged for cell, _ in targets]):
             return
         for place, cell, tensor in made:

@@ -38,13 +38,11 @@ class Record:
     def arguments(self, inputs: list[UntypedStorage], device: torch.device) -> tuple[Any, Any]:
         tensors = []
         for source, layout in self.operands:
-            if not isinstance(source, int):
-                tensor = layout.over(source)
-            elif source == SCRATCH:
-                tensor = torch.zeros(layout.shape, dtype=layout.dtype, device=device)
+            if source == SCRATCH:
+                tensors.append(torch.zeros(layout.shape, dtype=layout.dtype, device=device))
             else:
-                tensor = layout.over(inputs[source])
-            tensors.append(tensor.requires_grad_() if layout.requires_grad else tensor)
+                storage = inputs[source] if isinstance(source, int) else source
+                tensors.append(layout.over(storage, layout.requires_grad))
         return self.form.fill(tensors)
 
     def kernel(self) -> Callable[[Any, Any], Any]:

@@ -6,9 +6,10 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
+from types import CodeType
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
@@ -141,10 +142,29 @@ class Session(private.Mode):
             if removed and self.blocks:
                 private.install_hooks(hooks)
 
+    def step_aside(self, node: Any, saved: Tensor) -> None:
+        """Let the running backward node finish with no mode. Autograd puts the mode back."""
+        if engine := self._active.get(saved.device):
+            with engine.working():
+                engine.make_room(Need(0, saved.numel() * _UNSEEN_NODE_BYTES))
+
+        def count(gradients: tuple[Tensor | None, ...], given: object) -> None:
+            hook.remove()
+            for gradient in gradients:
+                if gradient is not None:
+                    self.allocated(gradient)
+
+        hook = node.register_hook(count)
+        private.remove_mode()
+
+    def allocating(self, device_type: str, nbytes: int) -> None:
+        device = targets.resolve(device_type)
+        if engine := self._active.get(device) or self._discover(device):
+            engine.before_allocation(nbytes)
+
     def allocated(self, tensor: Tensor) -> None:
         if engine := self._active.get(tensor.device):
-            with engine.working():
-                engine.cell_of(tensor, fresh=True)
+            engine.after_allocation(tensor)
 
     @never_compiled
     def __torch_dispatch__(
@@ -159,10 +179,13 @@ class Session(private.Mode):
                 return func(*args, **kwargs)
             if any([kind is not Tensor for kind in types]) and traits.arguments:
                 return NotImplemented  # the subclass will call operators on what it wraps
-            if traits.composite:
+            if traits.in_place_twin and _scatters_into_new_zeros():
+                func = traits.in_place_twin
+                traits = operators.KNOWN.get(id(func)) or operators.learn(func)
+            call = Call(traits, args, kwargs)
+            if traits.composite and call.dense:
                 with private.pushed(self), private.as_without_mode(False, ()):
                     return private.decompose(func, args, kwargs)
-            call = Call(traits, args, kwargs)
             device = call.device() or CPU
             engine = self._active.get(device) or self._discover(device)
             return engine.dispatch(call) if engine else kernel(call, args, kwargs)
@@ -171,25 +194,33 @@ class Session(private.Mode):
     def _pack(self, tensor: Tensor) -> Handle:
         with private.no_torch_function():
             dense = private.kind(tensor).dense
-            by_function = sys._getframe(1).f_code is _FUNCTION_APPLY
-            if self._is_result(tensor):
+            by_function = _caller() is private.FUNCTION_APPLY
+            original = not self._is_result(tensor, by_function)
+            if not original:
                 # The node that made it is the one saving it: holding the tensor would be a cycle.
-                with private.no_modes() if dense else private.no_torch_function():
+                with private.no_modes() if dense else nullcontext():
                     tensor = tensor.detach()
-            handle = Handle(tensor)
+            handle = Handle(tensor, original)
             if not dense:
                 self.note("sparse, nested and subclass tensors were saved, and were kept")
             elif engine := self._active.get(tensor.device) or self._discover(tensor.device):
                 if not all([account.enforced for account in engine.accounts]):
                     engine.enforce()
-                engine.pack(handle, fresh=by_function)
+                # A Python backward can tell a rebuilt tensor by its lost type and attributes.
+                special = by_function and (type(tensor) is not Tensor or bool(vars(tensor)))
+                engine.pack(handle, evictable=not special)
             return handle
 
-    def _is_result(self, tensor: Tensor) -> bool:
-        """A node is made, then saves its inputs, then runs its operator, then saves its results."""
+    def _is_result(self, tensor: Tensor, by_function: bool) -> bool:
+        """A node is made, then saves its inputs, then runs its operator, then saves its results.
+
+        A custom function saves both kinds at the end.
+        """
         made, now = private.node_number(tensor), private.next_node_number()
         return made >= 0 and (
-            now == self._last_node or made >= now - 1 or private.from_custom_function(tensor)
+            made >= now - 1
+            or (now == self._last_node and not by_function)
+            or private.made_by_saver(tensor)
         )
 
     def _attach(self, terms: Terms, device: torch.device, certain: bool) -> tuple[Engine, Account]:
@@ -225,15 +256,29 @@ def _unpack(handle: Handle) -> Tensor:
         handle.check_version()
         engine: Engine | None = handle.graph and handle.graph.engine
         tensor = engine.unpack(handle) if engine else handle.tensor
-        if private.running_node() in operators.MODE_SENSITIVE_NODES:
-            if engine:
-                with engine.working():
-                    engine.make_room(Need(0, tensor.numel() * _UNSEEN_NODE_BYTES))
-            private.remove_mode()  # autograd puts it back after this node
+        node = private.running_node()
+        if type(node).__name__ in operators.MODE_SENSITIVE_NODES and (mode := private.our_mode()):
+            mode.step_aside(node, tensor)
         return tensor
 
 
-_FUNCTION_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+def _caller() -> CodeType | None:
+    """The Python code that led to the hook that asks. Autograd's own threads have none."""
+    frame = sys._getframe(1).f_back
+    return frame.f_code if frame else None
+
+
+def _scatters_into_new_zeros() -> bool:
+    """Whether a built-in formula is calling, and not a hook of the user's that runs in its node."""
+    frame = sys._getframe(1).f_back
+    return (
+        type(private.running_node()).__name__ in operators.SCATTERING_NODES
+        and (frame is None or frame.f_code is private.RUN_BACKWARD)
+        and not torch.is_grad_enabled()
+        and not private.in_transform()
+    )
+
+
 _warm_up = cache(forecast.warm_up)
 _local = threading.local()
 _sessions: WeakSet[Session] = WeakSet()

@@ -19,7 +19,7 @@ from elbowroom.planning.budgeted import BudgetedPool
 from elbowroom.planning.values import Need, Value
 from elbowroom.report.reasons import Reason
 from elbowroom.torch import private
-from elbowroom.torch.cells import EXISTING, Cell, Cells
+from elbowroom.torch.cells import Cell, Cells
 from elbowroom.torch.fingerprints import fingerprint, matches
 from elbowroom.torch.layouts import bytes_of, copy_of
 
@@ -33,7 +33,7 @@ class WatchedPool(BudgetedPool):
     def __init__(self) -> None:
         super().__init__()
         self.cells = Cells(self.accounts)
-        self.copied = 0
+        self.copied = self.step = 0
 
     def make_room(self, need: Need, last_try: bool = True) -> bool:
         self.cells.sweep()
@@ -45,7 +45,11 @@ class WatchedPool(BudgetedPool):
 
     def arm(self, cell: Cell, tensor: Tensor) -> bool:
         """Start to guard a storage that a recipe is to read. False if that cannot be done."""
-        self.look(cell, tensor)
+        # A slice of a large input, as in a loop over time, does not pay for reading all of it.
+        self.look(cell, tensor, twice=cell.doubted and 4 * tensor.nbytes >= cell.nbytes)
+        if cell.used_in != self.step:
+            # Saving a checkpoint exposes every buffer. That must not count against them for ever.
+            cell.used_in, cell.exposed = self.step, False
         if cell.flagged:
             return True
         storage = tensor.untyped_storage()
@@ -56,9 +60,14 @@ class WatchedPool(BudgetedPool):
         cell.exposed = not cell.flagged
         if cell.exposed and not cell.parameter:
             return False
-        if cell.fingerprint is None and (cell.exposed or _doubted(cell, storage)):
+        cell.doubted = tensor.is_cpu and not cell.parameter and cell.nbytes <= _MOST_TO_DOUBT
+        if cell.fingerprint is None and (cell.exposed or cell.doubted):
             cell.fingerprint = fingerprint(storage)
         return True
+
+    def new_step(self) -> None:
+        self.step += 1
+        super().new_step()
 
     def look(self, cell: Cell, tensor: Tensor, twice: bool = False) -> None:
         """Make sure that `cell.value` is what the storage holds. `twice`: do not trust the flag."""
@@ -81,7 +90,8 @@ class WatchedPool(BudgetedPool):
     def expose(self, cell: Cell, storage: UntypedStorage, for_good: bool = True) -> None:
         """The storage is going where we cannot follow, perhaps only to be read."""
         self._stop_watching(cell, storage, fingerprinted=bool(cell.value.waiters))
-        cell.exposed = cell.exposed or for_good
+        if for_good:
+            cell.exposed, cell.used_in = True, self.step
 
     def before_write(self, cell: Cell, tensor: Tensor, why: Reason) -> None:
         if cell.value.waiters:
@@ -98,7 +108,7 @@ class WatchedPool(BudgetedPool):
             private.unflag(storage)
         cell.value = Value(cell.nbytes, why if old.why is not Reason.GRADIENT else old.why)
         cell.value.last_use = old.last_use
-        cell.flagged = cell.sealed = False
+        cell.flagged = cell.sealed = cell.doubted = False
         cell.fingerprint, cell.checked_in = None, -1
         self.supersede(old, cell.value)
 
@@ -111,8 +121,7 @@ class WatchedPool(BudgetedPool):
         again = cell.checked_in == backward != -1 and not cell.parameter
         if again and not cell.flagged:
             return
-        twice = not again and cell.fingerprint is not None and _doubted(cell, storage)
-        self.look(cell, bytes_of(storage), twice)
+        self.look(cell, bytes_of(storage), twice=cell.doubted and not again)
         cell.checked_in = backward
 
     def vouch(self, value: Value) -> None:
@@ -149,7 +158,7 @@ class WatchedPool(BudgetedPool):
         assert cell is not None
         cell.value, value.home = value, ref(data)
         cell.flagged, cell.sealed = private.flag(bytes_of(data)), True
-        cell.fingerprint = None
+        cell.fingerprint, cell.doubted = None, False
 
     def leave(self, backward_ran: bool, copy_inputs: bool) -> None:
         """The last block has ended and the graph lives on, where no write will be announced.
@@ -204,13 +213,3 @@ class WatchedPool(BudgetedPool):
 def is_parameter(tensor: Tensor) -> bool:
     base = private.base(tensor)
     return isinstance(base, Parameter) or (base.requires_grad and base.is_leaf)
-
-
-def _doubted(cell: Cell, storage: UntypedStorage) -> bool:
-    """An input from before the block may have been exported then, which the flag cannot know."""
-    return (
-        cell.number == EXISTING
-        and not cell.parameter
-        and cell.nbytes <= _MOST_TO_DOUBT
-        and storage.device.type == "cpu"
-    )

@@ -76,7 +76,9 @@ def _on_cpu(call: Call, made: list[Tensor]) -> tuple[int, int]:
         return 0, 2 * max((tensor.nbytes for tensor in tensors), default=0)
     if call.traits.pointwise or name in _ELEMENTWISE:
         casts = _casts(call, made)
-        return 0, casts + (_contiguous_copies(call) if "gelu" in name else 0)
+        mixed = len({tensor.dtype for tensor in tensors if tensor.dim()}) > 1
+        sure = mixed and name in ("add", "sub", "mul") and bool(made)
+        return casts * sure, casts + (_contiguous_copies(call) if "gelu" in name else 0)
     if name in ("convolution", "convolution_backward"):
         return convolutions.workspace(call, made)
     # Kernels for 16-bit floats work on float32 copies.

@@ -1,16 +1,18 @@
-"""Three events reach no hook, so their functions are wrapped while any thread has a block open."""
+"""Some events reach no hook, so their functions are wrapped while any thread has a block open."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.autograd.function import BackwardCFunction
 
 from elbowroom.torch import private
+from elbowroom.torch.handles import Handle
 
 
 class Listener(Protocol):
@@ -18,6 +20,7 @@ class Listener(Protocol):
 
     def resizing(self, storage: UntypedStorage, nbytes: int) -> Any: ...
     def without_hooks(self) -> Any: ...
+    def allocating(self, device_type: str, nbytes: int) -> None: ...
     def allocated(self, tensor: Tensor) -> None: ...
 
 
@@ -51,6 +54,7 @@ def reset_after_fork() -> None:
 def _wrap() -> None:
     plain_resize = UntypedStorage.resize_
     plain_disable = torch.autograd.graph.disable_saved_tensors_hooks
+    plain_saved = getattr(BackwardCFunction, "saved_tensors").__get__  # noqa: B009
     plain_state = torch.get_rng_state
 
     @private.never_compiled
@@ -79,13 +83,50 @@ def _wrap() -> None:
             listener.allocated(state)
         return state
 
+    @private.never_compiled
+    def saved_tensors(context: Any) -> tuple[Any, ...]:
+        """Under hooks these would be new objects, without the `.grad` and attributes of the old."""
+        return tuple(
+            handle.tensor
+            if isinstance(handle, Handle) and handle.original and handle.layout is None
+            else tensor
+            for tensor, handle in zip(plain_saved(context), private.packed(context), strict=True)
+        )
+
     _replace(UntypedStorage, resize_)
     _replace(torch.autograd.graph, disable_saved_tensors_hooks)
     _replace(torch, get_rng_state)
+    _replace(BackwardCFunction, property(saved_tensors), "saved_tensors")
+    for device_type, name in private.INDUCTOR_ALLOCATORS.items():
+        _wrap_inductor(device_type, name)
 
 
-def _replace(owner: Any, wrapper: Callable[..., Any]) -> None:
-    name = wrapper.__name__
+def _wrap_inductor(device_type: str, name: str) -> None:
+    """Compiled code allocates its buffers past the dispatcher."""
+    plain = getattr(private.INDUCTOR_RUNTIME, f"_{name}")
+
+    @private.never_compiled
+    def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
+        listener: Listener | None = private.our_mode()
+        if listener is None:
+            return plain(shape, strides, dtype)
+        last = sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
+        listener.allocating(device_type, (last + 1) * dtype.itemsize * all(shape))
+        listener.allocated(tensor := plain(shape, strides, dtype))
+        return tensor
+
+    def swap(old: object, new: object) -> None:
+        setattr(private.INDUCTOR_RUNTIME, f"_{name}", new)
+        for module in private.inductor_modules():
+            if vars(module).get(name) is old:
+                setattr(module, name, new)
+
+    _undo.callback(swap, allocate, plain)
+    swap(plain, allocate)
+
+
+def _replace(owner: Any, wrapper: Any, name: str = "") -> None:
+    name = name or wrapper.__name__
     if name in vars(owner):
         _undo.callback(setattr, owner, name, vars(owner)[name])
     else:

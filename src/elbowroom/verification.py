@@ -1,0 +1,48 @@
+"""`verify`: a user's own step, plain and under a budget."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from elbowroom.budgets import Budget
+from elbowroom.core.errors import BadType, BadValue
+from elbowroom.core.frameworks import require_torch, suspended
+from elbowroom.report.verdict import Verdict
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+
+def verify(step: Callable[[], object], model: Module, fit: Budget) -> Verdict:
+    """Run `step()` plain, plain again and under `fit`, each from the same state, and compare.
+
+    The state is the model's weights, gradients and buffers, the global generators, and any
+    optimizer that the step uses. It is restored afterwards, also if the step raises.
+    """
+    require_torch()
+    from torch.nn import Module
+
+    from elbowroom.torch import session
+    from elbowroom.torch.state import Snapshot
+
+    if not (callable(step) and isinstance(model, Module) and isinstance(fit, Budget)):
+        given = ", ".join(type(argument).__name__ for argument in (step, model, fit))
+        raise BadType(f"verify takes a function, a torch.nn.Module and a budget, not {given}.")
+    if session.current().blocks:
+        raise BadValue("verify needs plain runs: call it outside any budget, and with dtr off.")
+    start = Snapshot(model)
+
+    def run(scope: AbstractContextManager[object]) -> dict[str, object]:
+        with start.restored_after():
+            with scope:
+                returned = step()
+            return start.digests(returned)
+
+    plain, again, ours = run(suspended()), run(suspended()), run(fit)
+
+    def differences(other: dict[str, object]) -> tuple[str, ...]:
+        return tuple(name for name in plain | other if plain.get(name) != other.get(name))
+
+    return Verdict(differences(ours), differences(again), fit.report)

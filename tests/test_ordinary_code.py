@@ -1,0 +1,195 @@
+"""Things that work in plain PyTorch, and so must work under a budget."""
+
+import copy
+import io
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+from support import ACTIVATION, ROWS, WIDTH, Tower, assert_identical, check, observe, train
+from torch import nn
+
+import elbowroom as er
+from elbowroom.torch.meter import allocator_peak
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors|[Ss]parse)")
+
+
+class Doubled(torch.Tensor):
+    def factor(self):
+        return 2
+
+
+class WritesItsOwnGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, marked):
+        ctx.save_for_backward(x, weight, marked, None)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight, marked, _ = ctx.saved_tensors
+        weight.grad = x.t() @ gradient * marked.factor() * marked.scale
+        return gradient @ weight.t(), None, None
+
+
+def test_a_custom_backward_gets_the_very_tensors_that_were_saved():
+    def build():
+        weight = nn.Parameter(torch.randn(WIDTH, WIDTH) / 6)
+
+        def middle(h):
+            marked = (h * 2).as_subclass(Doubled)
+            marked.scale = 3
+            out = WritesItsOwnGradient.apply(h, weight, marked)
+            result = out.sin()
+            out.data = out.data.sign()
+            return result
+
+        model = Tower(middle)
+        model.weight = weight
+        return model
+
+    check(build, share=0.7)
+
+
+def test_a_buffer_made_in_the_block_and_refilled_through_a_pointer():
+    def step(model, scope):
+        with scope:
+            with torch.no_grad():
+                buffer = torch.zeros(ROWS, WIDTH)
+            view = np.from_dlpack(buffer)
+
+            def middle(h):
+                view[:] += 0.25
+                return (h + buffer).sin()
+
+            model.middle = middle
+            model().backward()
+
+    check(Tower, step, share=0.7)
+
+
+def test_saving_a_checkpoint_between_steps_costs_no_room():
+    def build():
+        model = Tower()
+        model.register_buffer("mask", torch.rand(ROWS, WIDTH))
+        model.middle = lambda h: (h + model.mask).sin()
+        return model
+
+    def step(model, scope):
+        with scope:
+            for _ in range(2):
+                model().backward()
+                torch.save(model.state_dict(), io.BytesIO())
+
+    check(build, step, share=0.22)
+
+
+def test_sparse_gradients_and_operands():
+    def build():
+        model = Tower()
+        model.table = nn.Embedding(50, WIDTH, sparse=True)
+        rows = torch.arange(ROWS)
+
+        def middle(h):
+            mix = torch.sparse_coo_tensor(torch.stack([rows, rows.flip(0)]), torch.ones(ROWS) * 2)
+            mix.add_(mix.t()).mul_(0.25)
+            return torch.sparse.mm(mix, h) + model.table(rows % 50)
+
+        model.middle = middle
+        return model
+
+    check(build, share=0.8)
+
+
+def test_nested_tensors():
+    layer, parts = nn.Linear(4, 4), [torch.randn(2, 4), torch.randn(3, 4)]
+
+    def run(layout):
+        return layer(torch.nested.nested_tensor(parts, layout=layout)).unbind()
+
+    for layout in (torch.strided, torch.jagged):
+        with er.budget(extra="1GB") as fit:
+            ours = run(layout)
+        assert_identical(ours, run(layout))
+        assert "were kept" in str(fit.report)
+
+
+def test_a_batched_backward():
+    def step(model, scope):
+        with scope:
+            loss, weight = model(), model.layers[-1].weight
+            last = torch.vmap(lambda v: torch.autograd.grad(loss, weight, v, retain_graph=True))
+            first = torch.autograd.grad(
+                loss,
+                model.layers[0].weight,
+                torch.ones(2),
+                is_grads_batched=True,
+                retain_graph=True,
+            )
+            return first, last(torch.ones(2))
+
+    check(Tower, step)
+
+
+def test_set_may_grow_a_storage_that_a_recipe_read():
+    def step(model, scope):
+        with scope:
+            loss = model(model.x + 1)
+            torch.empty(0).set_(model.x.untyped_storage(), 0, [ROWS + 8, WIDTH]).zero_()
+            loss.backward()
+
+    check(Tower, step)
+
+
+def test_older_tensors_are_not_charged_to_the_block():
+    data, weight = torch.randn(64 * ROWS, WIDTH), torch.ones(WIDTH, requires_grad=True)
+    with er.budget(extra=4 * ACTIVATION) as fit:
+        (data[:ROWS] * weight).backward(
+            torch.empty(0).set_(data.untyped_storage(), 0, [ROWS, WIDTH])
+        )
+        (data[:ROWS] * weight).backward(data[-ROWS:])
+    assert fit.report.peak_bytes < 3 * ACTIVATION
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda w: w.gather(1, torch.zeros(ROWS, 1, dtype=torch.long)),
+        lambda w: w[torch.arange(ROWS), torch.arange(ROWS) % 7],
+        lambda w: w.index_select(0, torch.tensor([1, 1])),
+        lambda w: w.max(1).values,
+    ],
+    ids=["gather", "index", "index_select", "max"],
+)
+def test_scattering_a_gradient_takes_no_more_than_plain(pick):
+    weight, found = torch.randn(ROWS, 1024, requires_grad=True), []
+
+    def step():
+        found.append(torch.autograd.grad(pick(weight).square().sum(), weight))
+
+    plain_peak = allocator_peak(step)
+    assert allocator_peak(er.budget(extra=plain_peak * 21 // 20)(step)) <= plain_peak * 1.01
+    assert_identical(*found)
+
+
+def test_a_doubtful_workspace_is_never_silent():
+    half, ids = torch.ones(1 << 20, dtype=torch.bfloat16), torch.ones(1 << 16, dtype=torch.long)
+    full = half.float()
+    with pytest.raises(er.BudgetExceeded), er.budget(extra="5MB"):
+        half + full
+    with er.budget(extra="1MB") as fit:
+        ids.unique()
+    assert "workspace may have passed the ceiling" in str(fit.report)
+
+
+def test_a_model_that_holds_its_open_budget_can_be_copied():
+    def step(model, scope):
+        model.fit = scope
+        with scope:
+            twin = copy.deepcopy(model)
+        return train(twin, twin.fit)
+
+    ours = observe(Tower, step, er.budget(extra=12 * ACTIVATION))[1]
+    assert_identical(ours, observe(Tower, step, nullcontext())[1])

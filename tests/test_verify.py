@@ -1,0 +1,79 @@
+import random
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+from support import ACTIVATION, WIDTH, Tower, bits
+from torch import nn
+
+import elbowroom as er
+
+TIGHT = 14 * ACTIVATION
+
+
+def state(model, optimizer):
+    gradients = [p.grad for p in model.parameters()]
+    generators = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].tolist()
+    return bits([model.state_dict(), gradients, optimizer.state_dict(), generators])
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_whole_step_agrees_and_all_state_is_restored(warm):
+    model = Tower(nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Dropout(0.1)))
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        loss = model(model.x * random.random() * np.random.rand())
+        loss.backward()
+        optimizer.step()
+        return {"loss": loss, "number": loss.item(), "object": object()}
+
+    if warm:
+        step()
+    before = state(model, optimizer)
+    verdict = er.verify(step, model, er.budget(extra=TIGHT))
+    assert verdict
+    assert str(verdict) == f"identical, with {verdict.report.evictions} evictions"
+    assert state(model, optimizer) == before
+
+
+def test_a_loose_budget_is_pointed_out():
+    model = Tower()
+    verdict = er.verify(lambda: model().backward(), model, er.budget(extra="1GB"))
+    assert verdict
+    assert "evicted nothing" in str(verdict)
+
+
+def test_a_wrong_replay_is_named_also_when_the_step_enters_the_budget_itself(monkeypatch):
+    monkeypatch.setattr("elbowroom.torch.randomness.Draw.again", lambda _, kernel, *a: kernel(*a))
+    model, fit = Tower(nn.Dropout(0.5)), er.budget(extra=TIGHT)
+    verdict = er.verify(fit(lambda: model().backward()), model, fit)
+    assert not verdict
+    assert {"layers.0.weight.grad", "torch's generator"} <= set(verdict.differs)
+    assert "layers.0.weight.grad" in str(verdict)
+    assert "agrees with itself" in str(verdict)
+
+
+def test_a_step_that_does_not_repeat_is_told_apart():
+    model, scales = Tower(), count(1)
+    verdict = er.verify(lambda: (model() * next(scales)).backward(), model, er.budget(extra=TIGHT))
+    assert not verdict
+    assert "the plain step differs from itself in: layers.0.weight.grad" in str(verdict)
+
+
+def test_the_state_is_restored_when_the_step_raises():
+    model = Tower(nn.BatchNorm1d(WIDTH))
+    optimizer = torch.optim.SGD(model.parameters())
+    before = state(model, optimizer)
+    with pytest.raises(er.BudgetExceeded):
+        er.verify(lambda: model().backward(), model, er.budget(extra=2 * ACTIVATION))
+    assert state(model, optimizer) == before
+
+
+def test_bad_calls():
+    model, fit = Tower(), er.budget(extra="1GB")
+    with pytest.raises(TypeError, match="not Tower, function, Budget"):
+        er.verify(model, lambda: None, fit)
+    with fit, pytest.raises(ValueError, match="outside any budget"):
+        er.verify(model, model, fit)
