@@ -1,0 +1,104 @@
+"""`BudgetCallback`: a Lightning `Trainer` under a budget.
+
+The callback wraps the two loops that run a batch, and does not open a block in
+`on_train_batch_start`. Lightning calls no `on_train_batch_end` after a batch that is skipped with
+-1 or ended by `StopIteration`, no `on_exception` once an earlier callback's has raised, and no
+hook at all in the Tuner's trials.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from elbowroom.budgets import Budget
+from elbowroom.core.errors import BadValue, MissingFramework
+from elbowroom.core.sizes import Size
+from elbowroom.integrations.steps import as_budget, closed_copy, unwrap, wrap
+from elbowroom.report.record import Report
+
+__all__ = ["BudgetCallback"]
+
+
+def _callback_classes() -> list[type]:
+    """Lightning comes as two packages, and each has a `Callback` of its own."""
+    classes, errors = [], []
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            classes.append(import_module(package).Callback)
+        except ImportError as error:
+            errors.append(error)
+    if not classes:
+        raise MissingFramework(
+            "Lightning is not installed, or cannot be imported. "
+            "Install it with: pip install lightning"
+        ) from errors[0]
+    return list(dict.fromkeys(classes))
+
+
+if TYPE_CHECKING:
+    import torch
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    Callback = type("Callback", tuple(_callback_classes()), {})
+
+
+class BudgetCallback(Callback):
+    """Runs each training batch under a budget: `training_step`, backward and the optimizer step.
+
+    It serves both `lightning.pytorch` and `pytorch_lightning`, and adds nothing to checkpoints.
+
+    Args:
+        limit: As for `er.budget`, or a ready budget.
+        extra: As for `er.budget`.
+        device: As for `er.budget`.
+        min_size: As for `er.budget`.
+    """
+
+    def __init__(
+        self,
+        limit: Size | Budget | None = None,
+        *,
+        extra: Size | None = None,
+        device: str | int | torch.device | None = None,
+        min_size: Size | None = None,
+    ) -> None:
+        self.budget = as_budget(limit, extra, device, min_size)
+
+    @property
+    def report(self) -> Report:
+        """What the last batch in this process did."""
+        return self.budget.report
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if any([isinstance(other, BudgetCallback) and other is not self for other in callbacks]):
+            raise BadValue("this Trainer has more than one BudgetCallback: keep one.")
+        for loop in _batch_loops(trainer):
+            wrap(loop, "run", self.budget)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            _restore(trainer)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        _restore(trainer)  # no teardown follows
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Lightning lends callbacks these methods of the module, which would bring the model along.
+        state = {key: value for key, value in vars(self).items() if key not in ("log", "log_dict")}
+        return state | {"budget": closed_copy(self.budget)}
+
+
+def _batch_loops(trainer: Trainer) -> tuple[object, object]:
+    epoch = trainer.fit_loop.epoch_loop
+    return epoch.automatic_optimization, epoch.manual_optimization
+
+
+def _restore(trainer: Trainer) -> None:
+    for loop in _batch_loops(trainer):
+        unwrap(loop)

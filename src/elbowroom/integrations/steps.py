@@ -1,0 +1,100 @@
+"""Running one method of somebody else's object under a budget.
+
+A wrapper leaves its block however the step ends. A pair of start and end hooks does not: the end
+hook is missed after an exception, an interrupt or a skipped batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+from weakref import ref
+
+from elbowroom.budgets import Budget, budget
+from elbowroom.core.errors import BadValue
+from elbowroom.core.sizes import Size
+
+if TYPE_CHECKING:
+    import torch
+
+_LATEST = "_elbowroom_step"
+"""The attribute by which an object's wrapper is found, even beneath other people's wrappers."""
+
+
+def as_budget(
+    limit: Size | Budget | None,
+    extra: Size | None,
+    device: str | int | torch.device | None,
+    min_size: Size | None,
+) -> Budget:
+    if not isinstance(limit, Budget):
+        return budget(limit, extra=extra, device=device, min_size=min_size)
+    others = {"extra": extra, "device": device, "min_size": min_size}
+    if given := [name for name, value in others.items() if value is not None]:
+        raise BadValue(
+            f"a ready budget has its own terms: give {' and '.join(given)} to er.budget instead."
+        )
+    return limit
+
+
+def closed_copy(fit: Budget) -> Budget:
+    """The terms and the report, without the open blocks, which cannot be pickled."""
+    copy = Budget(replace(fit._terms))
+    copy.report = fit.report
+    return copy
+
+
+class BudgetedStep:
+    """Stands in for a method, as an attribute of the method's owner.
+
+    The owner is held weakly: in a cycle, it would keep its model until the collector next ran.
+    """
+
+    def __init__(self, owner: object, name: str, fit: Budget) -> None:
+        self.owner, self.name = ref(owner), name
+        self.shadowed: Callable[..., Any] | None = vars(owner).get(name)
+        """The owner's own attribute of that name, if it had one."""
+        self.fit: Budget | None = fit
+        """None once retired, when calls pass straight through."""
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        if self.shadowed is not None:
+            return self.shadowed
+        owner = self.owner()
+        if owner is None:
+            raise ReferenceError(f"the object that this {self.name} belongs to no longer exists.")
+        method: Callable[..., Any] = getattr(type(owner), self.name).__get__(owner)
+        return method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.fit or nullcontext():
+            return self.__wrapped__(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"owner": self.owner(), "fit": self.fit and closed_copy(self.fit)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, owner=ref(state["owner"]))
+
+
+def wrap(owner: object, name: str, fit: Budget) -> None:
+    """Run the method under `fit`, instead of any budget that an earlier call gave the owner."""
+    unwrap(owner)
+    vars(owner)[name] = vars(owner)[_LATEST] = BudgetedStep(owner, name, fit)
+
+
+def unwrap(owner: object) -> None:
+    attributes = vars(owner)
+    step: BudgetedStep | None = attributes.pop(_LATEST, None)
+    if step is None:
+        return
+    step.fit = None  # if it has been wrapped in turn, it cannot be taken out
+    name, shadowed = step.name, step.shadowed
+    if attributes.get(name) is not step:
+        return
+    del attributes[name]
+    if shadowed is not None:
+        attributes[name] = shadowed

@@ -1,0 +1,63 @@
+"""`apply_budget`: a Transformers `Trainer` under a budget."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from elbowroom.budgets import Budget
+from elbowroom.core.errors import BadType, BadValue, MissingFramework
+from elbowroom.core.frameworks import disabled
+from elbowroom.core.sizes import Size
+from elbowroom.integrations.steps import as_budget, wrap
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import Trainer
+
+__all__ = ["apply_budget"]
+
+
+def apply_budget(
+    trainer: Trainer,
+    limit: Size | Budget | None = None,
+    *,
+    extra: Size | None = None,
+    device: str | int | torch.device | None = None,
+    min_size: Size | None = None,
+) -> Budget:
+    """Run each `training_step` of `trainer` under a budget, and return the budget.
+
+    A block is the forward and backward of one micro-batch. The optimizer step is outside it: there
+    is nothing to evict then, and after a refusal `auto_find_batch_size` would go on from
+    half-updated weights. The optimizer's state counts towards `limit` from the next block on.
+
+    A second call replaces the first one's budget.
+
+    Args:
+        trainer: A `Trainer`, or an instance of a subclass.
+        limit: As for `er.budget`, or a ready budget.
+        extra: As for `er.budget`.
+        device: As for `er.budget`.
+        min_size: As for `er.budget`.
+    """
+    try:
+        from transformers import Trainer
+    except ImportError as error:
+        raise MissingFramework(
+            "Transformers is not installed, or cannot be imported. "
+            'Install it with: pip install "transformers[torch]"'
+        ) from error
+    if not isinstance(trainer, Trainer):
+        raise BadType(
+            f"apply_budget takes a transformers.Trainer first, not {type(trainer).__name__}. "
+            "In a loop of your own, put `with er.budget(...):` around the step."
+        )
+    fit = as_budget(limit, extra, device, min_size)
+    if trainer.args.n_gpu > 1 and not disabled():
+        raise BadValue(
+            f"this Trainer would use DataParallel on {trainer.args.n_gpu} GPUs, whose threads a "
+            "budget does not manage. Start it with torchrun, or show it one GPU with "
+            "CUDA_VISIBLE_DEVICES."
+        )
+    wrap(trainer, "training_step", fit)
+    return fit
