@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint sweep programs
 
 demo: .venv/demo.stamp
 	$(BIN)/elbowroom demo
@@ -13,6 +13,14 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+sweep: .venv/dev.stamp
+	SWEEP=full $(BIN)/python -m pytest tests/test_sweep.py
+
+programs: .venv/dev.stamp
+	for seed in 1 2 3 4 5 6 7 8 9 10; do \
+		SEED=$$seed PROGRAMS=2000 $(BIN)/python -m pytest -qs tests/test_programs.py || exit; \
+	done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -40,5 +40,3 @@ def misses(step):
             if not need.certain - 1024 <= peak <= need.cautious:
                 found.append(f"{func}: {peak} is outside {need.certain}..{need.cautious}")
     return found
-
-

@@ -107,7 +107,7 @@ def assert_nothing_is_on():
     assert torch.get_rng_state is torch.random.get_rng_state
     assert "saved_tensors" not in vars(torch.autograd.function.BackwardCFunction)
     assert "resize_" not in vars(torch.UntypedStorage)
-    assert torch.autograd.graph.disable_saved_tensors_hooks.__module__ == "torch.autograd.graph"
+    assert "elbowroom" not in torch._C._autograd._saved_tensors_hooks_disable.__module__
 
 
 @contextmanager

@@ -114,15 +114,9 @@ def spectrograms():
     return {"input_values": torch.randn(BATCH, 64, 16)} | classes()
 
 
-def case(name, batch, settings, marks=(), **more):
-    return pytest.param(name, batch, settings | more, id=name, marks=marks)
+def case(name, batch, settings, **more):
+    return pytest.param(name, batch, settings | more, id=name)
 
-
-ctc_backward = pytest.mark.xfail(
-    strict=True,
-    raises=RuntimeError,
-    reason="_ctc_loss_backward asks for a writable pointer to a flagged input inside parallel_for",
-)
 
 ARCHITECTURES = [
     # Text
@@ -237,14 +231,13 @@ ARCHITECTURES = [
         vision_config=ENCODER | {"image_size": 32, "patch_size": 4},
     ),
     # Audio
-    case("Wav2Vec2ForCTC", waveforms, WAVEFORM, marks=ctc_backward),
-    case("WavLMForCTC", waveforms, WAVEFORM, marks=ctc_backward),
+    case("Wav2Vec2ForCTC", waveforms, WAVEFORM),
+    case("WavLMForCTC", waveforms, WAVEFORM),
     case(
         "Wav2Vec2ConformerForCTC",
         waveforms,
         WAVEFORM,
         conv_depthwise_kernel_size=7,
-        marks=ctc_backward,
     ),
     case(
         "WhisperForConditionalGeneration",

@@ -93,6 +93,16 @@ def formulas_that_notice_modes(h):
     return filled * (h[:, :5] + 0.5).prod(1, keepdim=True) + (h[:, :5] + 0.5).cumprod(1)[:, -1:]
 
 
+def the_same_inside_a_checkpoint(h):
+    return checkpoint(lambda t: formulas_that_notice_modes(t).sin(), h, use_reentrant=False)
+
+
+def fill_through_a_view(h):
+    out = h * 2
+    out[:, 1:].masked_fill_(h[:, 1:] > 0.5, h[0, 0] * 0.3)
+    return out
+
+
 @torch.library.custom_op("tests::project", mutates_args=())
 def project(x: torch.Tensor) -> torch.Tensor:
     return (x @ torch.full((WIDTH, WIDTH), 1 / 3)).float()
@@ -117,6 +127,8 @@ MIDDLES = [
     data_dependent_shapes,
     checkpointed,
     formulas_that_notice_modes,
+    the_same_inside_a_checkpoint,
+    fill_through_a_view,
     custom_operator_under_autocast,
 ]
 
@@ -311,7 +323,8 @@ def per_sample_gradients(model, scope):
     "step", [gradient_penalty, two_backwards, whole_loop, per_sample_gradients]
 )
 def test_kinds_of_step(step):
-    check(Tower, step, share=0.6)
+    report = check(Tower, step, share=0.6)
+    assert ("torch.func" in str(report)) == (step is per_sample_gradients)
 
 
 def test_forward_and_backward_in_separate_blocks():

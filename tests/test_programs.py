@@ -159,7 +159,11 @@ OPERATIONS = {
     "dropout": lambda w, a, b: F.dropout(a, 0.3),
     "noise": lambda w, a, b: a * torch.randn_like(a),
     "own generator": lambda w, a, b: a * torch.rand(N, N, generator=w.generator),
-    "reseed": lambda w, a, b: (w.generator.manual_seed(3), torch.default_generator.manual_seed(4), a)[2],
+    "reseed": lambda w, a, b: (
+        w.generator.manual_seed(3),
+        torch.default_generator.manual_seed(4),
+        a,
+    )[2],
     "bfloat16": lambda w, a, b: a.bfloat16().sin(),
     "float64": lambda w, a, b: a.double().sin(),
     "autocast": under(lambda: torch.autocast("cpu", torch.bfloat16)),

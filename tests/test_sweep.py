@@ -69,6 +69,7 @@ def outcome(function, arguments, scope, state=lambda: ()):
         losses = [
             (dense * torch.rand_like(dense)).sum().real
             for dense in (result.to_dense() for result in results if result.requires_grad)
+            if dense.dtype is not torch.complex32  # which has no sum
         ]
         del args, kwargs, inputs, results
         anchor + 1  # one more operator, before which everything is evicted

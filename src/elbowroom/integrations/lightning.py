@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from elbowroom.budgets import Budget
 from elbowroom.core.errors import BadValue, MissingFramework
 from elbowroom.core.sizes import Size
-from elbowroom.integrations.steps import as_budget, closed_copy, unwrap, wrap
+from elbowroom.integrations.steps import as_budget, unwrap, wrap
 from elbowroom.report.record import Report
 
 __all__ = ["BudgetCallback"]
@@ -90,8 +90,7 @@ class BudgetCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         # Lightning lends callbacks these methods of the module, which would bring the model along.
-        state = {key: value for key, value in vars(self).items() if key not in ("log", "log_dict")}
-        return state | {"budget": closed_copy(self.budget)}
+        return {key: value for key, value in vars(self).items() if key not in ("log", "log_dict")}
 
 
 def _batch_loops(trainer: Trainer) -> tuple[object, object]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
@@ -39,13 +38,6 @@ def as_budget(
     return limit
 
 
-def closed_copy(fit: Budget) -> Budget:
-    """The terms and the report, without the open blocks, which cannot be pickled."""
-    copy = Budget(replace(fit._terms))
-    copy.report = fit.report
-    return copy
-
-
 class BudgetedStep:
     """Stands in for a method, as an attribute of the method's owner.
 
@@ -74,7 +66,7 @@ class BudgetedStep:
             return self.__wrapped__(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"owner": self.owner(), "fit": self.fit and closed_copy(self.fit)}
+        return vars(self) | {"owner": self.owner()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, owner=ref(state["owner"]))

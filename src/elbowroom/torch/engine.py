@@ -28,7 +28,7 @@ from elbowroom.torch.watch import is_parameter
 from elbowroom.torch.workspaces import slack
 
 _LONGEST_HISTORY = 25_000
-_SELF_EVIDENT = (Reason.GRADIENT, Reason.COPY, Reason.EXISTING)
+_SELF_EVIDENT = (Reason.GRADIENT, Reason.COPY, Reason.EXISTING, Reason.UNANNOUNCED)
 
 
 class Graph:
@@ -153,10 +153,10 @@ class Engine(Recorder):
             if (cell := self.cells.find(storage)) is not None:
                 self.cells.resized(cell, storage.nbytes())
 
-    def before_allocation(self, nbytes: int) -> None:
+    def before_allocation(self, need: Need) -> None:
         with self.working():
             self._advance()
-            self.make_room(Need(nbytes, nbytes + slack(self.device), self.unpaged()))
+            self.make_room(Need(need.certain, need.cautious + slack(self.device), self.unpaged()))
 
     def after_allocation(self, tensor: Tensor) -> None:
         """No operator made this tensor, so it has no recipe."""

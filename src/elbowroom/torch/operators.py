@@ -19,8 +19,8 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes")
-"""Return aliases of their input, though their schemas do not say so."""
+_UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes _efficientzerotensor")
+"""Allocate nothing, though their schemas do not say so."""
 
 _RESIZING = names("resize_ resize_as_ set_ _resize_output_")
 """May reallocate the storage that they are given."""
@@ -33,7 +33,7 @@ _RUNNING_STATISTICS = names("""
 """In training they write `running_mean` and `running_var`, on which no result depends."""
 
 _OPAQUE = names("""
-    record_stream _lazy_clone _efficientzerotensor from_file _pin_memory _print
+    record_stream _lazy_clone from_file _pin_memory _print
     _cudnn_rnn _cudnn_init_dropout_state _cudnn_rnn_flatten_weight miopen_rnn
     _nested_view_from_buffer _nested_view_from_jagged
 """)
@@ -53,14 +53,22 @@ _NOT_REPEATABLE_ON_CUDA = names("""
 """)
 """Use atomics or scans whose order varies. So may any backward kernel."""
 
+_SAFE_ON_FLAGGED = names("""
+    mm addmm bmm baddbmm convolution convolution_backward embedding native_layer_norm
+    native_layer_norm_backward _to_copy copy clone cat sum
+""")
+"""With pointwise operators, those known not to ask for an input's writable pointer inside a
+parallel loop. PyTorch forbids that for a copy-on-write storage, so any other gets it unflagged."""
+
 _UNINITIALIZED = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 
 _AUTOCAST = ("AutocastCPU", "AutocastCUDA")
 
-MODE_SENSITIVE_NODES = names(
-    "ProdBackward0 ProdBackward1 CumprodBackward0 MaskedFillBackward1 IndexFillBackward1"
-)
-"""Backward formulas that round differently when any dispatch mode is on."""
+_MODE_SENSITIVE = names("""
+    prod.default prod.dim_int cumprod.default masked_fill.Tensor index_fill.int_Tensor
+    ormqr.default linalg_householder_product.default
+""")
+"""Their backward formulas round differently when any dispatch mode is on."""
 
 SCATTERING_NODES = names("""
     GatherBackward0 IndexBackward0 IndexSelectBackward0 TakeBackward0 MaskedSelectBackward0
@@ -101,6 +109,8 @@ class Traits:
     random: bool = False
     pointwise: bool = False
     data_dependent: bool = False
+    safe_on_flagged: bool = False
+    mode_sensitive: bool = False
     in_place_twin: Operator = None
     """What `SCATTERING_NODES` call in its place when there is no mode."""
     inner_writes: bool = False
@@ -200,6 +210,8 @@ def _describe(operator: Operator) -> Traits:
         statistics=statistics,
         may_resize=resizing or any(argument.is_out for argument in schema.arguments),
         returns_new=any(r.alias_info is None and "Tensor" in str(r.type) for r in schema.returns),
+        safe_on_flagged=torch.Tag.pointwise in tags or name in _SAFE_ON_FLAGGED,
+        mode_sensitive=f"{name}.{schema.overload_name or 'default'}" in _MODE_SENSITIVE,
         in_place_twin=_IN_PLACE_TWINS.get(operator),
         uninitialized=name in _UNINITIALIZED,
         random=torch.Tag.nondeterministic_seeded in tags or "generator" in arguments,

@@ -314,6 +314,7 @@ def pushed(mode: Mode) -> Iterator[None]:
 
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+HOOK_SWITCHES = _C._autograd, "_saved_tensors_hooks_disable", "_saved_tensors_hooks_enable"
 
 
 def _restack_hooks(change: Callable[[list[Hooks]], list[Hooks]]) -> list[Hooks]:

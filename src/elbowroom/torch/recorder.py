@@ -75,6 +75,8 @@ class Recorder(WatchedPool):
             draw = Draw(traits, self.device, call.args, call.kwargs)
         repeatable = not unfollowed and len(written) <= 1 + len(traits.statistics)
         try:
+            if self.stream is None and not traits.safe_on_flagged:
+                _lift_flags(cells)
             returned = self.launch(partial(_run, call, draw), plan.need, repeatable, draw)
         finally:
             with self.lock:
@@ -231,10 +233,10 @@ class Recorder(WatchedPool):
 
     def _settle_inputs(self, call: Call, cells: list[Cell | None]) -> None:
         for cell, tensor in zip(cells, call.tensors, strict=True):
-            # Some kernels ask for a writable pointer to what they only read.
+            # Lifted by us, or by a kernel that asks for a writable pointer only to read.
             if cell is not None and cell.flagged and not private.is_flagged(tensor):
                 private.flag(tensor)
-        if call.traits.may_resize or not call.dense:
+        if call.traits.writes or not call.dense:
             for cell in cells:
                 if cell is not None and (storage := cell()) is not None:
                     self.cells.resized(cell, storage.nbytes())
@@ -269,7 +271,7 @@ class Recorder(WatchedPool):
         written: dict[Value, tuple[Cell, Tensor]],
         plan: Forecast,
     ) -> None:
-        if call.traits.may_resize:
+        if written:  # a write may also resize, and such a call is not replayed
             for tensor, (_, layout) in zip(call.tensors, record.operands, strict=True):
                 if layout_of(tensor) != layout or call.traits.name.startswith("resize"):
                     return
@@ -296,11 +298,15 @@ class Recorder(WatchedPool):
         cells = [self.cells.find(data) for data in inputs]
         args, kwargs = record.arguments(inputs, self.device)
         kernel = partial(record.kernel(), args, kwargs)
-        with self.ambient.restored(record.ambient), self._own_stream():
-            returned = self.launch(kernel, recipe.need, len(recipe.overwrites) <= 1)
-        for cell, data in zip(cells, inputs, strict=True):
-            if cell is not None and cell.flagged:
-                self.reflag(data)
+        try:
+            if self.stream is None and not record.traits.safe_on_flagged:
+                _lift_flags(cells)
+            with self.ambient.restored(record.ambient), self._own_stream():
+                returned = self.launch(kernel, recipe.need, len(recipe.overwrites) <= 1)
+        finally:
+            for cell, data in zip(cells, inputs, strict=True):
+                if cell is not None and cell.flagged:
+                    self.reflag(data)
         outputs = []
         for tensor in record.new_tensors(returned):
             outputs.append(tensor.untyped_storage())
@@ -310,6 +316,12 @@ class Recorder(WatchedPool):
 
     def _own_stream(self) -> Any:
         return torch.cuda.stream(self.stream) if self.on_side_stream() else nullcontext()
+
+
+def _lift_flags(cells: list[Cell | None]) -> None:
+    for cell in cells:
+        if cell is not None and cell.flagged and (storage := cell()) is not None:
+            private.unflag(storage)
 
 
 def _run(call: Call, draw: Draw | None) -> Any:

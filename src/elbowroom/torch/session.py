@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
-from types import CodeType
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
@@ -21,16 +20,13 @@ from elbowroom.planning.accounts import Account, Threshold
 from elbowroom.planning.terms import Terms
 from elbowroom.planning.values import Need
 from elbowroom.report.record import Report
-from elbowroom.torch import forecast, operators, private, randomness, targets, wrappers
+from elbowroom.torch import forecast, formulas, operators, private, randomness, targets, wrappers
 from elbowroom.torch.calls import Call
 from elbowroom.torch.engine import Engine
 from elbowroom.torch.handles import Handle
 from elbowroom.torch.private import never_compiled
 from elbowroom.torch.recorder import kernel
 from elbowroom.torch.targets import CPU
-
-_UNSEEN_NODE_BYTES = 48
-"""Per element of a saved tensor, for a backward formula that runs with no mode."""
 
 
 @dataclass(eq=False)
@@ -73,6 +69,8 @@ class Session(private.Mode):
         """Kept alive by their blocks and handles."""
         self._active: dict[torch.device, Engine] = {}
         self._last_node = -1
+        self._hooks_suspended = False
+        self._sensitive: tuple[Tensor, int] | None = None
 
     @never_compiled
     def open(self, terms: Terms) -> Block:
@@ -84,7 +82,7 @@ class Session(private.Mode):
         self.blocks.append(block)
         try:
             if len(self.blocks) == 1:
-                wrappers.acquire()
+                wrappers.acquire(current)
                 private.install_mode(self)
                 private.install_hooks((self._pack, _unpack))
             if private.top_hooks() != (self._pack, _unpack):
@@ -99,6 +97,7 @@ class Session(private.Mode):
     def close(self, block: Block, failed: bool) -> None:
         try:
             self.blocks.remove(block)
+            self._mark_sensitive()
             self._refresh()
         finally:
             if not self.blocks:
@@ -130,37 +129,20 @@ class Session(private.Mode):
         if engine:
             engine.after_resize(storage)
 
-    @contextmanager
-    def without_hooks(self) -> Iterator[None]:
-        hooks = (self._pack, _unpack)
-        removed = private.remove_hooks(hooks)
-        if removed:
+    def suspend_hooks(self) -> None:
+        if private.remove_hooks((self._pack, _unpack)):
+            self._hooks_suspended = True
             self.note("what torch.func saved for backward was unmanaged")
-        try:
-            yield
-        finally:
-            if removed and self.blocks:
-                private.install_hooks(hooks)
 
-    def step_aside(self, node: Any, saved: Tensor) -> None:
-        """Let the running backward node finish with no mode. Autograd puts the mode back."""
-        if engine := self._active.get(saved.device):
-            with engine.working():
-                engine.make_room(Need(0, saved.numel() * _UNSEEN_NODE_BYTES))
+    def resume_hooks(self) -> None:
+        if self._hooks_suspended and self.blocks:
+            private.install_hooks((self._pack, _unpack))
+        self._hooks_suspended = False
 
-        def count(gradients: tuple[Tensor | None, ...], given: object) -> None:
-            hook.remove()
-            for gradient in gradients:
-                if gradient is not None:
-                    self.allocated(gradient)
-
-        hook = node.register_hook(count)
-        private.remove_mode()
-
-    def allocating(self, device_type: str, nbytes: int) -> None:
-        device = targets.resolve(device_type)
+    def allocating(self, device_name: str, need: Need) -> None:
+        device = targets.resolve(device_name)
         if engine := self._active.get(device) or self._discover(device):
-            engine.before_allocation(nbytes)
+            engine.before_allocation(need)
 
     def allocated(self, tensor: Tensor) -> None:
         if engine := self._active.get(tensor.device):
@@ -174,12 +156,14 @@ class Session(private.Mode):
         traits = operators.KNOWN.get(id(func)) or operators.learn(func)
         kwargs = kwargs or {}
         with private.no_torch_function():
+            if self._sensitive is not None:
+                self._mark_sensitive()
             # What lies below this mode is PyTorch's own tracing, on tensors with no data.
             if traits.view or private.modes_below():
                 return func(*args, **kwargs)
             if any([kind is not Tensor for kind in types]) and traits.arguments:
                 return NotImplemented  # the subclass will call operators on what it wraps
-            if traits.in_place_twin and _scatters_into_new_zeros():
+            if traits.in_place_twin and formulas.scatters_into_new_zeros(sys._getframe().f_back):
                 func = traits.in_place_twin
                 traits = operators.KNOWN.get(id(func)) or operators.learn(func)
             call = Call(traits, args, kwargs)
@@ -188,13 +172,17 @@ class Session(private.Mode):
                     return private.decompose(func, args, kwargs)
             device = call.device() or CPU
             engine = self._active.get(device) or self._discover(device)
-            return engine.dispatch(call) if engine else kernel(call, args, kwargs)
+            result = engine.dispatch(call) if engine else kernel(call, args, kwargs)
+            if traits.mode_sensitive and torch.is_grad_enabled():
+                self._sensitive = result, args[0].numel()
+            return result
 
     @never_compiled
     def _pack(self, tensor: Tensor) -> Handle:
         with private.no_torch_function():
             dense = private.kind(tensor).dense
-            by_function = _caller() is private.FUNCTION_APPLY
+            caller = sys._getframe().f_back
+            by_function = caller is not None and caller.f_code is private.FUNCTION_APPLY
             original = not self._is_result(tensor, by_function)
             if not original:
                 # The node that made it is the one saving it: holding the tensor would be a cycle.
@@ -222,6 +210,12 @@ class Session(private.Mode):
             or (now == self._last_node and not by_function)
             or private.made_by_saver(tensor)
         )
+
+    def _mark_sensitive(self) -> None:
+        """A result gets its node only after the handler has returned, so this comes a call late."""
+        pending, self._sensitive = self._sensitive, None
+        if pending is not None:
+            formulas.run_backward_without_mode(*pending)
 
     def _attach(self, terms: Terms, device: torch.device, certain: bool) -> tuple[Engine, Account]:
         engine = self._engines.get(device)
@@ -255,28 +249,7 @@ def _unpack(handle: Handle) -> Tensor:
     with private.no_torch_function():
         handle.check_version()
         engine: Engine | None = handle.graph and handle.graph.engine
-        tensor = engine.unpack(handle) if engine else handle.tensor
-        node = private.running_node()
-        if type(node).__name__ in operators.MODE_SENSITIVE_NODES and (mode := private.our_mode()):
-            mode.step_aside(node, tensor)
-        return tensor
-
-
-def _caller() -> CodeType | None:
-    """The Python code that led to the hook that asks. Autograd's own threads have none."""
-    frame = sys._getframe(1).f_back
-    return frame.f_code if frame else None
-
-
-def _scatters_into_new_zeros() -> bool:
-    """Whether a built-in formula is calling, and not a hook of the user's that runs in its node."""
-    frame = sys._getframe(1).f_back
-    return (
-        type(private.running_node()).__name__ in operators.SCATTERING_NODES
-        and (frame is None or frame.f_code is private.RUN_BACKWARD)
-        and not torch.is_grad_enabled()
-        and not private.in_transform()
-    )
+        return engine.unpack(handle) if engine else handle.tensor
 
 
 _warm_up = cache(forecast.warm_up)

@@ -27,6 +27,7 @@ _MOST_TO_READ = 256 << 20
 """Larger storages, such as a whole data set, are fingerprinted only if there is no other guard."""
 _MOST_TO_DOUBT = 32 << 20
 _SMALL_PARAMETER = 64 << 10
+_LASTING = (Reason.GRADIENT, Reason.UNANNOUNCED)
 
 
 class WatchedPool(BudgetedPool):
@@ -106,7 +107,7 @@ class WatchedPool(BudgetedPool):
         storage, old = cell(), cell.value
         if cell.flagged and storage is not None:
             private.unflag(storage)
-        cell.value = Value(cell.nbytes, why if old.why is not Reason.GRADIENT else old.why)
+        cell.value = Value(cell.nbytes, old.why if old.why in _LASTING else why)
         cell.value.last_use = old.last_use
         cell.flagged = cell.sealed = cell.doubted = False
         cell.fingerprint, cell.checked_in = None, -1

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction
 
+from elbowroom.planning.values import Need
 from elbowroom.torch import private
 from elbowroom.torch.handles import Handle
 
@@ -19,8 +20,9 @@ class Listener(Protocol):
     """The mode on the calling thread."""
 
     def resizing(self, storage: UntypedStorage, nbytes: int) -> Any: ...
-    def without_hooks(self) -> Any: ...
-    def allocating(self, device_type: str, nbytes: int) -> None: ...
+    def suspend_hooks(self) -> None: ...
+    def resume_hooks(self) -> None: ...
+    def allocating(self, device_name: str, need: Need) -> None: ...
     def allocated(self, tensor: Tensor) -> None: ...
 
 
@@ -29,12 +31,13 @@ _users = 0
 _undo = ExitStack()
 
 
-def acquire() -> None:
+def acquire(current: Callable[[], Listener]) -> None:
+    """`current` gives the calling thread's listener, even while its mode is off."""
     global _users
     with _lock:
         _users += 1
         if _users == 1:
-            _wrap()
+            _wrap(current)
 
 
 def release() -> None:
@@ -51,9 +54,8 @@ def reset_after_fork() -> None:
     _undo.close()
 
 
-def _wrap() -> None:
+def _wrap(current: Callable[[], Listener]) -> None:
     plain_resize = UntypedStorage.resize_
-    plain_disable = torch.autograd.graph.disable_saved_tensors_hooks
     plain_saved = getattr(BackwardCFunction, "saved_tensors").__get__  # noqa: B009
     plain_state = torch.get_rng_state
 
@@ -67,13 +69,6 @@ def _wrap() -> None:
             return plain_resize(storage, size)
         with listener.resizing(storage, size):
             return plain_resize(storage, size)
-
-    @contextmanager
-    def disable_saved_tensors_hooks(error_message: str) -> Iterator[None]:
-        """`torch.func` calls this, and it raises if any hooks are on."""
-        listener: Listener | None = private.our_mode()
-        with listener.without_hooks() if listener else ExitStack(), plain_disable(error_message):
-            yield
 
     @private.never_compiled
     def get_rng_state() -> Tensor:
@@ -94,11 +89,33 @@ def _wrap() -> None:
         )
 
     _replace(UntypedStorage, resize_)
-    _replace(torch.autograd.graph, disable_saved_tensors_hooks)
+    _wrap_hook_switches(current)
     _replace(torch, get_rng_state)
     _replace(BackwardCFunction, property(saved_tensors), "saved_tensors")
     for device_type, name in private.INDUCTOR_ALLOCATORS.items():
         _wrap_inductor(device_type, name)
+
+
+def _wrap_hook_switches(current: Callable[[], Listener]) -> None:
+    """`torch.func` forbids saved-tensor hooks, and raises if any are on.
+
+    Dynamo knows the public context manager by identity, so this wraps the two calls beneath it.
+    """
+    owner, off, on = private.HOOK_SWITCHES
+    plain_off, plain_on = getattr(owner, off), getattr(owner, on)
+
+    @private.never_compiled
+    def forbid_hooks(*args: Any, **kwargs: Any) -> None:
+        current().suspend_hooks()
+        plain_off(*args, **kwargs)
+
+    @private.never_compiled
+    def allow_hooks() -> None:
+        plain_on()
+        current().resume_hooks()
+
+    _replace(owner, forbid_hooks, off)
+    _replace(owner, allow_hooks, on)
 
 
 def _wrap_inductor(device_type: str, name: str) -> None:
@@ -111,7 +128,8 @@ def _wrap_inductor(device_type: str, name: str) -> None:
         if listener is None:
             return plain(shape, strides, dtype)
         last = sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
-        listener.allocating(device_type, (last + 1) * dtype.itemsize * all(shape))
+        nbytes = (last + 1) * dtype.itemsize * all(shape)
+        listener.allocating(device_type, Need(nbytes, nbytes))
         listener.allocated(tensor := plain(shape, strides, dtype))
         return tensor
 
