@@ -59,3 +59,12 @@ def test_imports_go_one_way(layer):
                 package = ".".join(name.split(".")[:2])
                 assert package in allowed or not name.startswith("elbowroom"), path
                 assert layer == "torch" or not name.startswith("torch"), path
+
+
+def test_every_yes_in_the_support_table_names_a_test():
+    tests = Path(__file__).parent
+    rows = re.findall(r"\| Yes.*\|(.*)\|", (tests.parent / "docs" / "stacks.md").read_text())
+    assert len(rows) > 10
+    for cell in rows:
+        file, _, name = cell.strip(" `").partition("::")
+        assert f"def {name or 'test_'}" in (tests / file).read_text()

@@ -3,12 +3,15 @@
 import copy
 import io
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from support import ACTIVATION, ROWS, WIDTH, Tower, assert_identical, check, observe, train
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import elbowroom as er
 from elbowroom.torch.meter import allocator_peak
@@ -193,3 +196,85 @@ def test_a_model_that_holds_its_open_budget_can_be_copied():
 
     ours = observe(Tower, step, er.budget(extra=12 * ACTIVATION))[1]
     assert_identical(ours, observe(Tower, step, nullcontext())[1])
+
+
+def evaluation_in_the_middle(model, scope):
+    with scope:
+        loss = model()
+        with torch.inference_mode():
+            score = model() + torch.stack([model.x] * 6).sum()
+        loss.backward()
+    return score
+
+
+def optimizer_inside_backward(model, scope):
+    optimizers = {weight: torch.optim.Adam([weight]) for weight in model.parameters()}
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(lambda weight: optimizers[weight].step())
+    return train(model, scope)
+
+
+def scaled_half_precision(model, scope):
+    scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(model.parameters(), 0.1)
+    with scope:
+        with torch.autocast("cpu", torch.float16):
+            loss = model()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+
+
+def weights_swapped_before_backward(model, scope):
+    with scope:
+        loss = model()
+        for layer in model.layers[:4]:
+            layer.weight.data, layer.bias.data = layer.weight.data * 2, layer.bias.data * 2
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        evaluation_in_the_middle,
+        optimizer_inside_backward,
+        scaled_half_precision,
+        weights_swapped_before_backward,
+    ],
+)
+def test_less_usual_steps(step):
+    check(Tower, step)
+
+
+def test_selective_checkpointing():
+    policy = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+
+    def middle(h):
+        return checkpoint(
+            lambda t: (t @ t[:WIDTH]).sin(), h, use_reentrant=False, context_fn=policy
+        )
+
+    check(lambda: Tower(middle), share=0.7)
+
+
+def test_a_wrapper_subclass_is_counted_and_kept():
+    def middle(h):
+        return h + TwoTensor(torch.ones_like(h), torch.ones_like(h)).sin().a
+
+    def step(model, scope):
+        pair = TwoTensor(model.x.clone(), model.x.clone()).requires_grad_()
+        with scope:
+            pair.exp().sin().sum().backward()
+            model().backward()
+        return pair.grad.a
+
+    report = check(lambda: Tower(middle), step, bounded=False)
+    assert "subclass tensors were saved" in str(report)
+
+
+def test_ctc_loss():
+    def step(model, scope):
+        with scope:
+            scores = (model.x.view(64, 16, WIDTH) * model()).log_softmax(-1)
+            targets = torch.randint(1, WIDTH, (16, 5))
+            nn.functional.ctc_loss(scores, targets, [64] * 16, [5] * 16).backward()
+
+    check(Tower, step)

@@ -5,6 +5,7 @@ PROGRAMS sets how many are run, and SEED which. `make programs` runs 20,000.
 
 import os
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -211,12 +212,12 @@ def execute(program, ending, scope):
         registers = [(world.batch * (k + 1)) @ world.weight for k in range(REGISTERS)]
         loss = 0
         for name, left, right, target in program:
-            a, b = registers[left], registers[right]
-            result = attempt(lambda: OPERATIONS[name](world, a, b), errors)  # noqa: B023
+            operands = world, registers[left], registers[right]
+            result = attempt(partial(OPERATIONS[name], *operands), errors)
             if result is not None:
                 loss = loss + registers[target].sum()
                 registers[target] = result
-            del a, b, result
+            del operands, result
         loss = loss + sum(register.sum() for register in registers)
         registers = bits(registers)
         if ending in ("inside", "twice"):

@@ -17,6 +17,7 @@ from elbowroom.report.record import Report
 Evict = Callable[[int], int]
 
 _REFRESH_SECONDS = 0.1
+_MOST_UNREUSED = 32 << 20
 
 
 class Breach(NamedTuple):
@@ -71,7 +72,9 @@ class Ceiling:
     def _wanted(self, need: Need) -> int:
         gauge = self.gauge
         margin = min(gauge.margin + gauge.surprise, self._room // 3)
-        return need.cautious + margin + need.unpaged * gauge.counts_pages
+        if gauge.counts_pages:  # malloc may not reuse what a kernel frees while it runs
+            margin += need.unpaged + min(need.cautious // 2, _MOST_UNREUSED)
+        return need.cautious + margin
 
     def _squeeze(self, size: int, need: Need, evict: Evict) -> int:
         gauge = self.gauge

@@ -70,6 +70,8 @@ class Recorder(WatchedPool):
             draft = unfollowed or not_recorded or self._draft(call, cells, writes, plan, state)
             why = draft if isinstance(draft, Reason) else Reason.UNKNOWN_OPERATOR
             written = self._guard_inputs(call, cells, writes, why, unfollowed)
+            if written:  # what was copied or brought back has taken some of the room
+                self.make_room(plan.need)
         draw = None if isinstance(draft, Reason) else draft[0].draw
         if not (draw or unfollowed) and self.stream and traits.draws(call.args, call.kwargs):
             draw = Draw(traits, self.device, call.args, call.kwargs)
@@ -212,7 +214,6 @@ class Recorder(WatchedPool):
         """Returns what the call overwrites, by the value that each storage had."""
         written: dict[Value, tuple[Cell, Tensor]] = {}
         done: set[int] = set()
-        copied = self.copied
         for tensor, cell, owner in zip(call.tensors, cells, call.owners, strict=True):
             if cell is None:
                 continue
@@ -225,10 +226,6 @@ class Recorder(WatchedPool):
             if unfollowed:
                 for_good = call.traits.asynchronous or unfollowed is Reason.SIDE_STREAM
                 self.expose(cell, tensor.untyped_storage(), for_good)
-        if self.copied != copied:  # the copies have taken some of the room
-            self.make_room(
-                forecast(call, self.device, self.ambient.read(call.traits.pointwise)).need
-            )
         return written
 
     def _settle_inputs(self, call: Call, cells: list[Cell | None]) -> None:
@@ -301,7 +298,7 @@ class Recorder(WatchedPool):
         try:
             if self.stream is None and not record.traits.safe_on_flagged:
                 _lift_flags(cells)
-            with self.ambient.restored(record.ambient), self._own_stream():
+            with private.backend_only(), self.ambient.restored(record.ambient), self._own_stream():
                 returned = self.launch(kernel, recipe.need, len(recipe.overwrites) <= 1)
         finally:
             for cell, data in zip(cells, inputs, strict=True):
