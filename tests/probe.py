@@ -17,7 +17,7 @@ def misses(step):
 
     class Probe(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            traits, kwargs = operators.learn(func), kwargs or {}
+            traits, kwargs = operators.traits_of(func), kwargs or {}
             if traits.view:
                 return func(*args, **kwargs)
             state = (torch.get_num_threads(), torch.backends.mkldnn.enabled)
@@ -27,7 +27,10 @@ def misses(step):
                 return func(*args, **kwargs)
 
     meter.allocator_peak(int)  # quiets the profiler's log
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run, Probe():
+    with (
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as run,
+        Probe(),
+    ):
         step()
     events = run.profiler.kineto_results.events()
     memory = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")

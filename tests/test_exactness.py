@@ -71,6 +71,12 @@ def data_assigned_after_saving(h):
     return out
 
 
+def data_assigned_after_a_checkpoint(h):
+    out = checkpoint(torch.sin, h, use_reentrant=False)
+    h.data = h.data.sign()
+    return out
+
+
 def other_default_dtype(h):
     torch.set_default_dtype(torch.float64)
     scale = (torch.arange(h.numel()) / 7).sin().view_as(h)
@@ -123,6 +129,7 @@ MIDDLES = [
     pointer_read,
     dlpack_view_written_later,
     data_assigned_after_saving,
+    data_assigned_after_a_checkpoint,
     other_default_dtype,
     data_dependent_shapes,
     checkpointed,

@@ -270,6 +270,20 @@ def test_a_wrapper_subclass_is_counted_and_kept():
     assert "subclass tensors were saved" in str(report)
 
 
+@pytest.mark.parametrize("shape", [(ROWS, WIDTH), (8, WIDTH, ROWS // 8)])
+def test_smoothed_cross_entropy_with_class_weights_and_ignored_targets(shape):
+    def step(model, scope):
+        options = {"weight": torch.rand(WIDTH), "ignore_index": 3, "label_smoothing": 0.1}
+        with scope:
+            scores = model.x.view(shape) * model()
+            targets = torch.randint(8, (12, shape[0], *shape[2:]))
+            losses = [nn.functional.cross_entropy(scores, one, **options) for one in targets]
+            sum(losses).backward()
+        return losses
+
+    check(Tower, step, share=0.7)
+
+
 def test_ctc_loss():
     def step(model, scope):
         with scope:

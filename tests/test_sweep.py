@@ -20,7 +20,7 @@ with warnings.catch_warnings():
     from torch.testing._internal.common_methods_invocations import op_db
     from torch.testing._internal.common_modules import module_db
 
-    torch.backends.__allow_nonbracketed_mutation_flag = True  # which that import switches off
+    torch.backends.m.__allow_nonbracketed_mutation_flag = True  # which that import switches off
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -28,6 +28,11 @@ FULL = os.environ.get("SWEEP") == "full"
 EVERY, SAMPLES = (1, None) if FULL else (7, 4)
 DTYPES = [torch.float32, *[torch.complex64, torch.bfloat16, torch.int64] * FULL]
 UNINITIALIZED = ("empty", "new_empty", "resize_")
+ROUND_DIFFERENTLY_WITHOUT_GRAD = {
+    *("norm.nuc", "linalg.norm", "linalg.matrix_norm", "linalg.cond", "linalg.matrix_rank"),
+    "linalg.matrix_rank.hermitian",
+}
+"""Under any mode they compute singular vectors too. docs/engine.md lists them."""
 
 
 class Keep(torch.autograd.Function):
@@ -96,6 +101,8 @@ def variants(op):
             return op(*args, **kwargs, out=out if isinstance(out, torch.Tensor) else tuple(out))
 
     found = {"plain": op, "in place": op.inplace_variant, "out": op.supports_out and with_out}
+    if op.full_name in ROUND_DIFFERENTLY_WITHOUT_GRAD:
+        del found["out"]
     return {name: function for name, function in found.items() if function}
 
 
@@ -112,6 +119,7 @@ def test_operator(op):
         samples = [
             ((sample.input, *sample.args), sample.kwargs)
             for sample in islice(op.sample_inputs("cpu", dtype, differentiable), SAMPLES)
+            if sample.kwargs.get("driver") != "gelsy"  # which differs from run to run
         ]
         for name, function in variants(op).items():
             for arguments in samples:

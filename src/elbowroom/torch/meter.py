@@ -23,6 +23,6 @@ def allocator_peak(step: Callable[[], object], device: str = "cpu") -> int:
         step()
         return torch.cuda.max_memory_allocated(device) - start
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as run:
         step()
     return max(accumulate(private.allocations(run)), default=0)

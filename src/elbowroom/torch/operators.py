@@ -66,9 +66,10 @@ _AUTOCAST = ("AutocastCPU", "AutocastCUDA")
 
 _MODE_SENSITIVE = names("""
     prod.default prod.dim_int cumprod.default masked_fill.Tensor index_fill.int_Tensor
-    ormqr.default linalg_householder_product.default
+    ormqr.default linalg_householder_product.default linalg_eig.default _linalg_eigh.default
+    _linalg_svd.default
 """)
-"""Their backward formulas round differently when any dispatch mode is on."""
+"""Their backward formulas round differently, or skip a check, when any dispatch mode is on."""
 
 SCATTERING_NODES = names("""
     GatherBackward0 IndexBackward0 IndexSelectBackward0 TakeBackward0 MaskedSelectBackward0
@@ -109,6 +110,8 @@ class Traits:
     random: bool = False
     pointwise: bool = False
     data_dependent: bool = False
+    on_detour: bool = False
+    """`formulas.Detours` has to see it."""
     safe_on_flagged: bool = False
     mode_sensitive: bool = False
     in_place_twin: Operator = None
@@ -142,12 +145,14 @@ class Traits:
         return device.type not in self.unrepeatable_on
 
 
-KNOWN: dict[int, Traits] = {}
+_known: dict[int, Traits] = {}
 """By `id`, since hashing an operator runs Python code. `Traits.operator` keeps the id taken."""
 
 
-def learn(operator: Operator) -> Traits:
-    KNOWN[id(operator)] = found = _describe(operator)
+def traits_of(operator: Operator) -> Traits:
+    found = _known.get(id(operator))
+    if found is None:
+        found = _known[id(operator)] = _describe(operator)
     return found
 
 
@@ -201,6 +206,8 @@ def _describe(operator: Operator) -> Traits:
         unrepeatable_on = {"cpu", "cuda"}
     elif name in _NOT_REPEATABLE_ON_CUDA or "backward" in name:
         unrepeatable_on = {"cuda"}
+    sensitive = f"{name}.{schema.overload_name or 'default'}" in _MODE_SENSITIVE
+    twin = _IN_PLACE_TWINS.get(operator)
     return Traits(
         operator,
         name,
@@ -211,8 +218,9 @@ def _describe(operator: Operator) -> Traits:
         may_resize=resizing or any(argument.is_out for argument in schema.arguments),
         returns_new=any(r.alias_info is None and "Tensor" in str(r.type) for r in schema.returns),
         safe_on_flagged=torch.Tag.pointwise in tags or name in _SAFE_ON_FLAGGED,
-        mode_sensitive=f"{name}.{schema.overload_name or 'default'}" in _MODE_SENSITIVE,
-        in_place_twin=_IN_PLACE_TWINS.get(operator),
+        on_detour=sensitive or twin is not None or name in ("gather", "masked_fill", "sum"),
+        mode_sensitive=sensitive,
+        in_place_twin=twin,
         uninitialized=name in _UNINITIALIZED,
         random=torch.Tag.nondeterministic_seeded in tags or "generator" in arguments,
         pointwise=torch.Tag.pointwise in tags or name.startswith("_foreach_"),

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -129,6 +130,11 @@ def node_number(tensor: Tensor) -> int:
 def made_by_saver(tensor: Tensor) -> bool:
     """Whether the tensor is a result of the custom function that is saving its tensors now."""
     return isinstance(tensor.grad_fn, BackwardCFunction) and tensor.grad_fn.to_save is not None
+
+
+def saves_checkpoint_inputs(code: CodeType | None) -> bool:
+    """In torch 2.13, checkpointing saves its inputs with no node of its own."""
+    return code is not None and code.co_qualname.startswith("_CheckpointFrame.save_inputs")
 
 
 def packed(context: Any) -> list[Any]:

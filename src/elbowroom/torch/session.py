@@ -20,10 +20,12 @@ from elbowroom.planning.accounts import Account, Threshold
 from elbowroom.planning.terms import Terms
 from elbowroom.planning.values import Need
 from elbowroom.report.record import Report
-from elbowroom.torch import forecast, formulas, operators, private, randomness, targets, wrappers
+from elbowroom.torch import forecast, private, randomness, targets, wrappers
 from elbowroom.torch.calls import Call
 from elbowroom.torch.engine import Engine
+from elbowroom.torch.formulas import Detours
 from elbowroom.torch.handles import Handle
+from elbowroom.torch.operators import traits_of
 from elbowroom.torch.private import never_compiled
 from elbowroom.torch.recorder import kernel
 from elbowroom.torch.targets import CPU
@@ -70,7 +72,7 @@ class Session(private.Mode):
         self._active: dict[torch.device, Engine] = {}
         self._last_node = -1
         self._hooks_suspended = False
-        self._sensitive: tuple[Tensor, int] | None = None
+        self._detours = Detours()
 
     @never_compiled
     def open(self, terms: Terms) -> Block:
@@ -97,7 +99,7 @@ class Session(private.Mode):
     def close(self, block: Block, failed: bool) -> None:
         try:
             self.blocks.remove(block)
-            self._mark_sensitive()
+            self._detours.mark_pending()
             self._refresh()
         finally:
             if not self.blocks:
@@ -153,37 +155,39 @@ class Session(private.Mode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         self._last_node = private.next_node_number()
-        traits = operators.KNOWN.get(id(func)) or operators.learn(func)
+        traits = traits_of(func)
         kwargs = kwargs or {}
         with private.no_torch_function():
-            if self._sensitive is not None:
-                self._mark_sensitive()
+            if self._detours.pending:
+                self._detours.mark_pending()
             # What lies below this mode is PyTorch's own tracing, on tensors with no data.
             if traits.view or private.modes_below():
                 return func(*args, **kwargs)
             if any([kind is not Tensor for kind in types]) and traits.arguments:
                 return NotImplemented  # the subclass will call operators on what it wraps
-            if traits.in_place_twin and formulas.scatters_into_new_zeros(sys._getframe().f_back):
-                func = traits.in_place_twin
-                traits = operators.KNOWN.get(id(func)) or operators.learn(func)
             call = Call(traits, args, kwargs)
             if traits.composite and call.dense:
                 with private.pushed(self), private.as_without_mode(False, ()):
                     return private.decompose(func, args, kwargs)
-            device = call.device() or CPU
-            engine = self._active.get(device) or self._discover(device)
-            result = engine.dispatch(call) if engine else kernel(call, args, kwargs)
-            if traits.mode_sensitive and torch.is_grad_enabled():
-                self._sensitive = result, args[0].numel()
-            return result
+            if traits.on_detour:
+                return self._detours.run(call, sys._getframe().f_back, self._run)
+            return self._run(call)
+
+    def _run(self, call: Call) -> Any:
+        device = call.device() or CPU
+        engine = self._active.get(device) or self._discover(device)
+        return engine.dispatch(call) if engine else kernel(call, call.args, call.kwargs)
 
     @never_compiled
     def _pack(self, tensor: Tensor) -> Handle:
         with private.no_torch_function():
             dense = private.kind(tensor).dense
-            caller = sys._getframe().f_back
-            by_function = caller is not None and caller.f_code is private.FUNCTION_APPLY
-            original = not self._is_result(tensor, by_function)
+            frame = sys._getframe().f_back
+            caller = frame.f_code if frame else None
+            by_function = caller is private.FUNCTION_APPLY
+            original = private.saves_checkpoint_inputs(caller) or not self._is_result(
+                tensor, by_function
+            )
             if not original:
                 # The node that made it is the one saving it: holding the tensor would be a cycle.
                 with private.no_modes() if dense else nullcontext():
@@ -210,12 +214,6 @@ class Session(private.Mode):
             or (now == self._last_node and not by_function)
             or private.made_by_saver(tensor)
         )
-
-    def _mark_sensitive(self) -> None:
-        """A result gets its node only after the handler has returned, so this comes a call late."""
-        pending, self._sensitive = self._sensitive, None
-        if pending is not None:
-            formulas.run_backward_without_mode(*pending)
 
     def _attach(self, terms: Terms, device: torch.device, certain: bool) -> tuple[Engine, Account]:
         engine = self._engines.get(device)
