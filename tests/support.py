@@ -106,6 +106,7 @@ def assert_nothing_is_on():
     assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     assert torch.get_rng_state is torch.random.get_rng_state
     assert "saved_tensors" not in vars(torch.autograd.function.BackwardCFunction)
+    assert torch.autograd._engine_run_backward is torch.autograd.graph._engine_run_backward
     assert "resize_" not in vars(torch.UntypedStorage)
     assert "elbowroom" not in torch._C._autograd._saved_tensors_hooks_disable.__module__
 

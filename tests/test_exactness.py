@@ -103,6 +103,10 @@ def the_same_inside_a_checkpoint(h):
     return checkpoint(lambda t: formulas_that_notice_modes(t).sin(), h, use_reentrant=False)
 
 
+def the_same_at_the_end_of_a_reentrant_checkpoint(h):
+    return checkpoint(lambda t: t.masked_fill(t > 0.3, t.mean()), h, use_reentrant=True)
+
+
 def fill_through_a_view(h):
     out = h * 2
     out[:, 1:].masked_fill_(h[:, 1:] > 0.5, h[0, 0] * 0.3)
@@ -135,6 +139,7 @@ MIDDLES = [
     checkpointed,
     formulas_that_notice_modes,
     the_same_inside_a_checkpoint,
+    the_same_at_the_end_of_a_reentrant_checkpoint,
     fill_through_a_view,
     custom_operator_under_autocast,
 ]
@@ -159,6 +164,25 @@ def test_behaviour_in_every_layer(middle):
 )
 def test_modules_with_state(module):
     check(lambda: Tower(module()), share=0.6)
+
+
+def test_a_formula_that_notices_modes_in_a_graph_from_before_the_block():
+    x, gradient = (torch.rand(64, 9) + 0.5).requires_grad_(), torch.rand(64)
+    product = x.prod(1)
+    plain = torch.autograd.grad(product, x, gradient, retain_graph=True)
+    with er.budget(extra="1GB"):
+        assert_identical(torch.autograd.grad(product, x, gradient), plain)
+
+
+def test_small_weights_may_be_clipped_between_the_block_and_its_backward():
+    def step(model, scope):
+        with scope:
+            loss = model()
+        for layer in model.layers:
+            layer.weight.data.clamp_(-0.1, 0.1)
+        loss.backward()
+
+    check(Tower, step, bounded=False)
 
 
 def test_an_explicit_generator_is_advanced_once():

@@ -1,5 +1,7 @@
 import random
+from dataclasses import make_dataclass
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from torch import nn
 import elbowroom as er
 
 TIGHT = 14 * ACTIVATION
+META = torch.empty(3, device="meta")
 
 
 def state(model, optimizer):
@@ -36,6 +39,55 @@ def test_a_whole_step_agrees_and_all_state_is_restored(warm):
     assert verdict
     assert str(verdict) == f"identical, with {verdict.report.evictions} evictions"
     assert state(model, optimizer) == before
+
+
+def test_schedulers_scalers_and_weights_outside_the_model_are_restored():
+    model, scale = Tower(), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.Adam([*model.parameters(), scale])
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    scaler = torch.amp.GradScaler("cpu")
+
+    def step():
+        optimizer.param_groups[0]["eps"] *= 2
+        scaler.scale(model() * scale).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        scheduler.step()
+
+    def everything():
+        others = scale, scale.grad, scheduler.state_dict(), scaler.state_dict()
+        return state(model, optimizer), bits(others)
+
+    step()
+    before = everything()
+    assert er.verify(step, model, er.budget(extra=TIGHT))
+    assert everything() == before
+
+
+def test_buffers_that_the_step_fills_or_resizes_and_an_optimizer_with_a_history():
+    model = Tower(depth=6)
+    for name, buffer in {"cache": None, "log": torch.zeros(0), "plan": META}.items():
+        model.register_buffer(name, buffer, persistent=False)
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
+
+    def closure():
+        optimizer.zero_grad()
+        model.cache = torch.ones(()) if model.cache is None else model.cache * 2
+        model.log.resize_(len(model.log) + 1).fill_(1)
+        (loss := model()).backward()
+        return loss
+
+    optimizer.step(closure)
+    model.cache, before = None, state(model, optimizer)
+    assert er.verify(lambda: optimizer.step(closure), model, er.budget(extra=TIGHT))
+    assert (state(model, optimizer), model.cache, len(model.log)) == (before, None, 2)
+
+
+@pytest.mark.parametrize("box", [make_dataclass("Box", ["value"]), SimpleNamespace, dict])
+def test_the_result_is_compared_inside_its_container(box):
+    values = iter(torch.tensor([1.0, 1.0, 2.0]))
+    verdict = er.verify(lambda: box(value=next(values)), Tower(), er.budget(extra="1GB"))
+    assert (verdict.differs, verdict.plain_differs) == (("the result",), ())
 
 
 def test_a_loose_budget_is_pointed_out():
@@ -75,5 +127,7 @@ def test_bad_calls():
     model, fit = Tower(), er.budget(extra="1GB")
     with pytest.raises(TypeError, match="not Tower, function, Budget"):
         er.verify(model, lambda: None, fit)
+    with pytest.raises(ValueError, match="weight is not initialized"):
+        er.verify(model, nn.LazyLinear(3), fit)
     with fit, pytest.raises(ValueError, match="outside any budget"):
         er.verify(model, model, fit)

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 def verify(step: Callable[[], object], model: Module, fit: Budget) -> Verdict:
     """Run `step()` plain, plain again and under `fit`, each from the same state, and compare.
 
-    The state is the model's weights, gradients and buffers, the global generators, and any
-    optimizer that the step uses. It is restored afterwards, also if the step raises.
+    The state is the model's weights, gradients and buffers, the global generators, and the
+    model's optimizers, schedulers and scalers. It is restored afterwards, also if the step raises.
     """
     require_torch()
     from torch.nn import Module

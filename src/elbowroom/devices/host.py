@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import resource
 import sys
+from pathlib import Path
 
 import psutil
 
@@ -11,7 +12,7 @@ from elbowroom.devices import cgroups, malloc
 from elbowroom.planning.gauges import Polled
 
 _MIB = 1 << 20
-_MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_STATUS = Path("/proc/self/status")
 
 
 def total() -> int:
@@ -31,7 +32,10 @@ def capacity() -> int:
 
 def resident_peak() -> int:
     """The kernel's high-water mark for this process. Reading it does not reset it."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Here getrusage would never fall below the size of the process that started this one.
+    return int(_STATUS.read_bytes().partition(b"VmHWM:")[2].split(None, 1)[0]) * 1024
 
 
 class Resident(Polled):

@@ -25,6 +25,8 @@ class Breach(NamedTuple):
 
     problem: str
     least: int | None
+    exhausted: bool = True
+    """All that could be evicted has been."""
 
 
 class Ceiling:
@@ -35,7 +37,10 @@ class Ceiling:
         self.peak = 0
         self.doubt = 0
         """The most by which a workspace that the gauge cannot see may have passed the ceiling."""
-        self._room = max(-gauge.shortfall(size, 0), 0)
+        self.tensors = TensorBytes()
+        """The block's own tensors. Its account shares this."""
+        self._room = size
+        """What is left for those, as last seen. Margins take only a part of it."""
 
     def admit(self, need: Need, evict: Evict) -> Breach | None:
         """Evict until `need` fits. The last word on whether it does goes to what is certain."""
@@ -64,10 +69,11 @@ class Ceiling:
             f"Memory reached {format_size(high)}, which is {format_size(high - self.size)} over "
             f"{self}. No operator announced it.",
             high,
+            exhausted=False,
         )
 
     def new_step(self) -> None:
-        self._room = max(self._room, -self.gauge.shortfall(self.size, 0))
+        self._room = self.size
 
     def _wanted(self, need: Need) -> int:
         gauge = self.gauge
@@ -78,9 +84,10 @@ class Ceiling:
 
     def _squeeze(self, size: int, need: Need, evict: Evict) -> int:
         gauge = self.gauge
-        wanted = self._wanted(need) + min(gauge.stride, self._room // 16)
         while True:
             level = gauge.settle(size)
+            self._room = max(size - level + self.tensors.level, 0)
+            wanted = self._wanted(need) + min(gauge.stride, self._room // 16)
             short = gauge.shortfall(size, wanted)
             if short <= 0 or not evict(short):
                 return level
@@ -141,7 +148,7 @@ class Threshold(Ceiling):
         self._grace = self._stride = 0
 
     def move(self, size: int) -> None:
-        self.size, self._warned, self._room = size, False, 0
+        self.size, self._warned = size, False
         self.new_step()
 
     def give_way(self, nbytes: int, need: Need) -> None:
@@ -178,6 +185,10 @@ class Account:
     recompute_cost: float = 0.0
     kept_bytes: dict[str, int] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        for ceiling in self.ceilings:
+            ceiling.tensors = self.tensors
 
     def begin_training(self) -> None:
         """The first tensor is being saved. Loading a model is no guide to what a step allocates."""

@@ -8,6 +8,7 @@ from elbowroom.core.errors import BudgetExceeded
 from elbowroom.planning.accounts import Account, Breach, Ceiling, Threshold
 from elbowroom.planning.pool import Pool
 from elbowroom.planning.values import Need, Recipe
+from elbowroom.report.reasons import Reason
 from elbowroom.report.refusal import Kept, refusal
 
 _HOPELESS_RATIO = 20
@@ -65,7 +66,8 @@ class BudgetedPool(Pool):
             ceiling.gauge.surprise = max(ceiling.gauge.surprise, 2 * nbytes)
 
     def refuse(self, account: Account, breach: Breach) -> BudgetExceeded:
-        kept = self.census(account, pinned=True)
+        census = self.census(account, pinned=breach.exhausted)
+        kept = [one for one in census if one.reason is not Reason.ROOM]
         error = self.exceeded(refusal(account.device, breach.problem, breach.least, kept))
         error.least_bytes = breach.least
         return error

@@ -60,7 +60,7 @@ class Engine(Recorder):
     def open(self, account: Account) -> None:
         with self.working():
             if not self.accounts:
-                self.backward_ran = False
+                self.backward_ran, self.first_node = False, private.next_node_number()
                 self.new_step()
             self.accounts.append(account)
             self.update_accounts()
@@ -184,11 +184,8 @@ class Engine(Recorder):
     def _reason(self, cell: Cell, pinned: bool) -> Reason:
         value = cell.value
         if value.recipe is None:
-            return (
-                value.why
-                if cell.saved or value.waiters or value.why in _SELF_EVIDENT
-                else Reason.IN_USE
-            )
+            wanted = cell.saved or value.waiters or value.why in _SELF_EVIDENT
+            return value.why if wanted else Reason.IN_USE
         if value.claim() is None:
             return Reason.IN_USE
         if cell.nbytes <= self.min_size:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 from weakref import ref
@@ -13,8 +13,8 @@ from torch import Tensor
 
 from elbowroom.planning.values import Need, nothing
 from elbowroom.torch import private
-from elbowroom.torch.calls import Call, results
-from elbowroom.torch.operators import SCATTERING_NODES, traits_of
+from elbowroom.torch.calls import Call
+from elbowroom.torch.operators import MODE_SENSITIVE_NODES, SCATTERING_NODES, traits_of
 from elbowroom.torch.wrappers import Listener
 
 _aten = torch.ops.aten
@@ -27,20 +27,27 @@ class Detours:
     """Follows one thread's operators, and puts back those that plain PyTorch would have called."""
 
     def __init__(self) -> None:
-        self.pending: tuple[list[Tensor], int] | None = None
-        """The results of a mode-sensitive operator, and the elements of its input."""
+        self._sensitive_nodes = MODE_SENSITIVE_NODES
         self._class_weights: Callable[[], Tensor | None] = nothing
         self._ignored: Tensor | None = None
 
-    def mark_pending(self) -> None:
-        """A result gets its node only after the handler has returned, so this comes a call late."""
-        made, elements = self.pending or ([], 0)
-        self.pending = None
-        for result in made:
-            if (node := private.base(result).grad_fn) is not None:
-                nbytes = _UNSEEN_TENSORS * elements * result.itemsize
-                node.register_prehook(partial(_step_aside, str(result.device), nbytes))
-                return
+    @contextmanager
+    def during_backward(self, roots: Iterable[Any]) -> Iterator[None]:
+        """Have the mode-sensitive nodes below `roots`, tensors or edges, run with no mode."""
+        todo = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+        seen = {None, *todo}
+        with ExitStack() as hooks:
+            while todo:
+                if (node := todo.pop()) is None:
+                    continue
+                if type(node).__name__ in self._sensitive_nodes:
+                    hooks.callback(node.register_prehook(_step_aside).remove)
+                for earlier, _ in node.next_functions:
+                    if earlier not in seen:
+                        seen.add(earlier)
+                        todo.append(earlier)
+            seen.clear()
+            yield
 
     def run(self, call: Call, caller: FrameType | None, run: Callable[[Call], Any]) -> Any:
         """`caller` is the Python code that led to the call. Autograd's own threads have none."""
@@ -49,10 +56,9 @@ class Detours:
             return self._in_cross_entropy(call, run)
         if traits.in_place_twin and code in (None, private.RUN_BACKWARD) and _scatters_into_zeros():
             return run(Call(traits_of(traits.in_place_twin), call.args, call.kwargs))
-        result = run(call)
-        if traits.mode_sensitive and torch.is_grad_enabled():
-            self.pending = results(result), call.tensors[0].numel()
-        return result
+        if traits.writes and _hides_a_sensitive_node(call):
+            self._sensitive_nodes |= {"CopySlices"}
+        return run(call)
 
     def _in_cross_entropy(self, call: Call, run: Callable[[Call], Any]) -> Any:
         """With label smoothing, it sums the class weights of the targets that are not ignored.
@@ -82,8 +88,15 @@ def _scatters_into_zeros() -> bool:
     )
 
 
+def _hides_a_sensitive_node(call: Call) -> bool:
+    """The node of a write through a view is wrapped in one that does not tell its name."""
+    target, value = call.args[0], call.argument("value")
+    sensitive = call.traits.name == "cumprod" or (isinstance(value, Tensor) and value.requires_grad)
+    return sensitive and private.base(target) is not target and torch.is_grad_enabled()
+
+
 @private.never_compiled
-def _step_aside(device_name: str, nbytes: int, gradients: object) -> None:
+def _step_aside(gradients: object) -> None:
     listener: Listener | None = private.our_mode()
     if listener is None:
         return
@@ -94,6 +107,8 @@ def _step_aside(device_name: str, nbytes: int, gradients: object) -> None:
             if gradient is not None:
                 listener.allocated(gradient)
 
-    listener.allocating(device_name, Need(0, nbytes))
-    hook = private.running_node().register_hook(count)
+    node = private.running_node()
+    for device, nbytes in private.gradient_sizes(node):
+        listener.allocating(str(device), Need(0, _UNSEEN_TENSORS * nbytes))
+    hook = node.register_hook(count)
     private.remove_mode()  # autograd puts it back after this node

@@ -64,12 +64,14 @@ _UNINITIALIZED = names("empty empty_like empty_strided empty_permuted new_empty 
 
 _AUTOCAST = ("AutocastCPU", "AutocastCUDA")
 
-_MODE_SENSITIVE = names("""
-    prod.default prod.dim_int cumprod.default masked_fill.Tensor index_fill.int_Tensor
-    ormqr.default linalg_householder_product.default linalg_eig.default _linalg_eigh.default
-    _linalg_svd.default
+MODE_SENSITIVE_NODES = names("""
+    ProdBackward0 ProdBackward1 CumprodBackward0 MaskedFillBackward1 IndexFillBackward1
+    OrmqrBackward0 LinalgHouseholderProductBackward0 LinalgEigBackward0 LinalgEighBackward0
+    LinalgSvdBackward0
 """)
-"""Their backward formulas round differently, or skip a check, when any dispatch mode is on."""
+"""Backward formulas that round differently, or skip a check, when any dispatch mode is on."""
+
+_ON_DETOUR = names("gather masked_fill index_fill cumprod sum")
 
 SCATTERING_NODES = names("""
     GatherBackward0 IndexBackward0 IndexSelectBackward0 TakeBackward0 MaskedSelectBackward0
@@ -113,7 +115,6 @@ class Traits:
     on_detour: bool = False
     """`formulas.Detours` has to see it."""
     safe_on_flagged: bool = False
-    mode_sensitive: bool = False
     in_place_twin: Operator = None
     """What `SCATTERING_NODES` call in its place when there is no mode."""
     inner_writes: bool = False
@@ -206,7 +207,6 @@ def _describe(operator: Operator) -> Traits:
         unrepeatable_on = {"cpu", "cuda"}
     elif name in _NOT_REPEATABLE_ON_CUDA or "backward" in name:
         unrepeatable_on = {"cuda"}
-    sensitive = f"{name}.{schema.overload_name or 'default'}" in _MODE_SENSITIVE
     twin = _IN_PLACE_TWINS.get(operator)
     return Traits(
         operator,
@@ -218,8 +218,7 @@ def _describe(operator: Operator) -> Traits:
         may_resize=resizing or any(argument.is_out for argument in schema.arguments),
         returns_new=any(r.alias_info is None and "Tensor" in str(r.type) for r in schema.returns),
         safe_on_flagged=torch.Tag.pointwise in tags or name in _SAFE_ON_FLAGGED,
-        on_detour=sensitive or twin is not None or name in ("gather", "masked_fill", "sum"),
-        mode_sensitive=sensitive,
+        on_detour=twin is not None or name in _ON_DETOUR,
         in_place_twin=twin,
         uninitialized=name in _UNINITIALIZED,
         random=torch.Tag.nondeterministic_seeded in tags or "generator" in arguments,

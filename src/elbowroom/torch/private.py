@@ -5,6 +5,7 @@ Each of these would be retired by a public equivalent; none has one today.
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -73,9 +74,11 @@ def set_bits(tensor: Tensor, bits: Kind) -> None:
 
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
-    """The dense tensors that hold the bytes of a sparse one."""
-    if tensor.is_nested or type(tensor) is not Tensor:
+    """The dense tensors that hold the bytes of a sparse or nested one."""
+    if type(tensor) is not Tensor:
         return []
+    if tensor.is_nested:
+        return [tensor.values()]
     if tensor.layout is torch.sparse_coo:
         return [tensor._indices(), tensor._values()]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -137,6 +140,12 @@ def saves_checkpoint_inputs(code: CodeType | None) -> bool:
     return code is not None and code.co_qualname.startswith("_CheckpointFrame.save_inputs")
 
 
+def gradient_sizes(node: Any) -> list[tuple[torch.device, int]]:
+    """The device and the bytes of each gradient that a node makes."""
+    edges = [earlier._input_metadata[index] for earlier, index in node.next_functions if earlier]
+    return [(edge.device, math.prod(edge.shape) * edge.dtype.itemsize) for edge in edges]
+
+
 def packed(context: Any) -> list[Any]:
     """What the hooks made of each tensor that a custom function saved."""
     return [saved and saved.data for saved in context._raw_saved_tensors]
@@ -145,7 +154,14 @@ def packed(context: Any) -> list[Any]:
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 running_node: Callable[[], Any] = _C._current_autograd_node
 FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"
+"""What `backward` and `grad` both call, and look up each time."""
 RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+
+
+def buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """The module's own table, with the buffers that are None."""
+    return module._buffers
 
 
 def allocations(profile: Any) -> list[int]:

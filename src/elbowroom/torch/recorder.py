@@ -245,6 +245,9 @@ class Recorder(WatchedPool):
         made, total = [], 0
         for place, result in enumerate(results(returned)):
             dense = private.kind(result).dense
+            if not dense and (result.is_mkldnn or result.is_quantized):
+                for account in self.accounts:
+                    account.notes.add("MKLDNN and quantized tensors were made, and not counted")
             for tensor in [result] if dense else private.dense_parts(result):
                 storage = tensor.untyped_storage()
                 if tensor.device == self.device and self.cells.find(storage) is None:

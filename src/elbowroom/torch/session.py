@@ -99,7 +99,6 @@ class Session(private.Mode):
     def close(self, block: Block, failed: bool) -> None:
         try:
             self.blocks.remove(block)
-            self._detours.mark_pending()
             self._refresh()
         finally:
             if not self.blocks:
@@ -131,6 +130,9 @@ class Session(private.Mode):
         if engine:
             engine.after_resize(storage)
 
+    def during_backward(self, roots: Any) -> Any:
+        return self._detours.during_backward(roots)
+
     def suspend_hooks(self) -> None:
         if private.remove_hooks((self._pack, _unpack)):
             self._hooks_suspended = True
@@ -158,8 +160,6 @@ class Session(private.Mode):
         traits = traits_of(func)
         kwargs = kwargs or {}
         with private.no_torch_function():
-            if self._detours.pending:
-                self._detours.mark_pending()
             # What lies below this mode is PyTorch's own tracing, on tensors with no data.
             if traits.view or private.modes_below():
                 return func(*args, **kwargs)

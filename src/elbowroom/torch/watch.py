@@ -26,7 +26,8 @@ from elbowroom.torch.layouts import bytes_of, copy_of
 _MOST_TO_READ = 256 << 20
 """Larger storages, such as a whole data set, are fingerprinted only if there is no other guard."""
 _MOST_TO_DOUBT = 32 << 20
-_SMALL_PARAMETER = 64 << 10
+_LARGE = 1 << 20
+_SMALL = 64 << 10
 _LASTING = (Reason.GRADIENT, Reason.UNANNOUNCED)
 
 
@@ -117,9 +118,11 @@ class WatchedPool(BudgetedPool):
         cell, storage = self.cells.home_of(value), value.home()
         if cell is None:
             return
-        # A batch may be read by each of thousands of replays. A weight may be stepped mid-backward.
+        # A large batch may be read by each of thousands of replays, so it is read through once a
+        # backward. A weight may be stepped meanwhile, and an activation written by a node.
         backward = private.backward_id()
-        again = cell.checked_in == backward != -1 and not cell.parameter
+        settled = cell.nbytes > _LARGE and not cell.parameter and value.slot() is None
+        again = settled and cell.checked_in == backward != -1
         if again and not cell.flagged:
             return
         self.look(cell, bytes_of(storage), twice=cell.doubted and not again)
@@ -184,10 +187,10 @@ class WatchedPool(BudgetedPool):
                 self._stop_watching(cell, value.home(), bool(value.waiters))
 
     def _copy_if_rewritable(self, cell: Cell, storage: UntypedStorage) -> None:
-        """Plain PyTorch lets the program overwrite an input that autograd did not save."""
+        """Plain PyTorch lets the program overwrite an unsaved input, and any through `.data`."""
         value = cell.value
-        most = _SMALL_PARAMETER if cell.parameter else _MOST_TO_READ
-        if not value.waiters or value.recipe is not None or cell.saved or cell.nbytes > most:
+        most = _SMALL if cell.parameter or cell.saved else _MOST_TO_READ
+        if not value.waiters or value.recipe is not None or cell.nbytes > most:
             return
         self.check(value)
         if value is not cell.value or self.isolate(value):

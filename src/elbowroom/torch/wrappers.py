@@ -20,6 +20,7 @@ class Listener(Protocol):
     """The mode on the calling thread."""
 
     def resizing(self, storage: UntypedStorage, nbytes: int) -> Any: ...
+    def during_backward(self, roots: Any) -> Any: ...
     def suspend_hooks(self) -> None: ...
     def resume_hooks(self) -> None: ...
     def allocating(self, device_name: str, need: Need) -> None: ...
@@ -57,6 +58,7 @@ def reset_after_fork() -> None:
 def _wrap(current: Callable[[], Listener]) -> None:
     plain_resize = UntypedStorage.resize_
     plain_saved = getattr(BackwardCFunction, "saved_tensors").__get__  # noqa: B009
+    plain_backward = getattr(*private.BACKWARD_ENTRY)
     plain_state = torch.get_rng_state
 
     @private.never_compiled
@@ -88,6 +90,12 @@ def _wrap(current: Callable[[], Listener]) -> None:
             for tensor, handle in zip(plain_saved(context), private.packed(context), strict=True)
         )
 
+    def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        listener: Listener | None = private.our_mode()
+        with listener.during_backward(roots) if listener else ExitStack():
+            return plain_backward(roots, *args, **kwargs)
+
+    _replace(private.BACKWARD_ENTRY[0], run_backward, private.BACKWARD_ENTRY[1])
     _replace(UntypedStorage, resize_)
     _wrap_hook_switches(current)
     _replace(torch, get_rng_state)
