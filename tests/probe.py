@@ -28,7 +28,7 @@ def misses(step):
 
     meter.allocator_peak(int)  # quiets the profiler's log
     with (
-        profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as run,
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run,
         Probe(),
     ):
         step()

@@ -11,6 +11,7 @@ import elbowroom as er
 from elbowroom.planning.terms import Terms
 from elbowroom.planning.values import Need
 from elbowroom.torch import recorder, targets
+from elbowroom.torch.ambient import Ambient
 
 MIB, GIB = 1 << 20, 1 << 30
 CARD = torch.device("cuda", 0)
@@ -108,6 +109,18 @@ def test_extra_sees_a_workspace_that_came_and_went(card):
     account = targets.open_account(Terms(extra=GIB), CARD)
     card.hold(GIB, 3 * GIB)
     assert account.close().least == 2 * GIB
+
+
+def test_the_settings_of_cuda_libraries_are_replayed_and_put_back():
+    ambient, matmul = Ambient("cuda"), torch.backends.cuda.matmul
+    usual = ambient.read(pointwise=False)
+    matmul.fp32_precision, matmul.allow_bf16_reduced_precision_reduction = "tf32", False
+    recorded = ambient.read(pointwise=False)
+    matmul.fp32_precision, matmul.allow_bf16_reduced_precision_reduction = "none", True
+    with ambient.restored(recorded):
+        assert matmul.fp32_precision == "tf32"
+        assert not matmul.allow_bf16_reduced_precision_reduction
+    assert ambient.read(pointwise=False) == usual
 
 
 def refusing(monkeypatch, name, times):

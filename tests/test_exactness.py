@@ -77,6 +77,12 @@ def data_assigned_after_a_checkpoint(h):
     return out
 
 
+def data_assigned_after_a_gradient(h):
+    (slope,) = torch.autograd.grad(h.sin().sum(), h, create_graph=True)
+    h.data = h.data.sign()
+    return slope
+
+
 def other_default_dtype(h):
     torch.set_default_dtype(torch.float64)
     scale = (torch.arange(h.numel()) / 7).sin().view_as(h)
@@ -134,6 +140,7 @@ MIDDLES = [
     dlpack_view_written_later,
     data_assigned_after_saving,
     data_assigned_after_a_checkpoint,
+    data_assigned_after_a_gradient,
     other_default_dtype,
     data_dependent_shapes,
     checkpointed,

@@ -5,6 +5,7 @@ It lives while a block is open or a handle is alive, so a graph can outlast its 
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,6 +29,7 @@ from elbowroom.torch.watch import is_parameter
 from elbowroom.torch.workspaces import slack
 
 _LONGEST_HISTORY = 25_000
+_MOST_SAVED_BY_A_NODE = 8
 _SELF_EVIDENT = (Reason.GRADIENT, Reason.COPY, Reason.EXISTING, Reason.UNANNOUNCED)
 
 
@@ -46,6 +48,7 @@ class Engine(Recorder):
         self._graph: Callable[[], Graph | None] = nothing
         self._in_backward = self.backward_ran = False
         self._cut_at = _LONGEST_HISTORY
+        self._unpacked: deque[ref[Handle]] = deque(maxlen=_MOST_SAVED_BY_A_NODE)
         self.spent = False
         """Its last block has ended, and left no graph."""
         self._counted_at: dict[Account, int] = {}
@@ -111,7 +114,9 @@ class Engine(Recorder):
 
     def pack(self, handle: Handle, evictable: bool) -> None:
         with self.lock:
-            self._advance()
+            if self._advance():
+                for unpacked in filter(None, [recent() for recent in self._unpacked]):
+                    handle.follow(unpacked)
             handle.graph = self._graph() or self._new_graph()
             handle.position = self.position = self.clock
             tensor = handle.tensor
@@ -132,6 +137,7 @@ class Engine(Recorder):
             self._advance()
             self.position = handle.position
             if handle.layout is None or handle.slot is None:
+                self._unpacked.append(ref(handle))
                 return handle.tensor
             with self.working():
                 slot = handle.slot

@@ -45,6 +45,22 @@ class Handle:
         self.slot = slot
         slot.handles.append(ref(self))
 
+    def follow(self, unpacked: Handle) -> None:
+        """If this tensor is autograd's copy of what `unpacked` holds, hold the original instead.
+
+        A backward that builds a graph saves its inputs again, and plain PyTorch makes no such copy.
+        """
+        ours, theirs = self.tensor, unpacked.tensor
+        if (
+            self.original
+            and unpacked.original
+            and ours.grad_fn is theirs.grad_fn
+            and ours.untyped_storage() is theirs.untyped_storage()
+            and layout_of(ours) == layout_of(theirs)
+            and self.version == unpacked.version
+        ):
+            self.tensor = theirs
+
     def let_go(self, storage: UntypedStorage) -> Callable[[], Tensor | None]:
         """Stop holding the storage. Returns a weak reference to the tensor, for `take_back`."""
         tensor = self.tensor

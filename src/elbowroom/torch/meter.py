@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import accumulate
 
 import torch
@@ -23,6 +25,10 @@ def allocator_peak(step: Callable[[], object], device: str = "cpu") -> int:
         step()
         return torch.cuda.max_memory_allocated(device) - start
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as run:
+    run = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
+    with ExitStack() as profiling:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Profiler clears events")  # torch 2.11, at start
+            profiling.enter_context(run)
         step()
     return max(accumulate(private.allocations(run)), default=0)
