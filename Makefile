@@ -1,7 +1,8 @@
 PYTHON ?= python3
+DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: demo test lint sweep programs
+.PHONY: demo test lint sweep programs bench
 
 demo: .venv/demo.stamp
 	$(BIN)/elbowroom demo
@@ -21,6 +22,10 @@ programs: .venv/dev.stamp
 	for seed in 1 2 3 4 5 6 7 8 9 10; do \
 		SEED=$$seed PROGRAMS=2000 $(BIN)/python -m pytest -qs tests/test_programs.py || exit; \
 	done
+
+bench: .venv/dev.stamp
+	$(BIN)/python benchmarks/frontier.py --device $(DEVICE) $(WORKLOADS)
+	$(BIN)/python benchmarks/plot.py --device $(DEVICE)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
