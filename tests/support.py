@@ -62,11 +62,14 @@ def assert_identical(ours, plain):
 
 
 def check(build, step=train, share=0.5, bounded=True, device="cpu"):
-    """The step gives plain's results under `share` of plain's peak, twice, and by evicting."""
+    """The step gives plain's results under `share` of plain's peak, by evicting.
+
+    It is run three times: by the online policy, traced, and by its plan.
+    """
     plain_peak, plain = observe(build, step, nullcontext(), device)
     extra = int(plain_peak * share)
     fit = er.budget(extra=extra)
-    for _ in range(2):
+    for _ in range(3):
         peak, ours = observe(build, step, fit, device)
         assert_identical(ours, plain)
         assert fit.report.evictions > 0

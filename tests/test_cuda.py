@@ -117,9 +117,11 @@ def test_the_settings_of_cuda_libraries_are_replayed_and_put_back():
     matmul.fp32_precision, matmul.allow_bf16_reduced_precision_reduction = "tf32", False
     recorded = ambient.read(pointwise=False)
     matmul.fp32_precision, matmul.allow_bf16_reduced_precision_reduction = "none", True
-    with ambient.restored(recorded):
-        assert matmul.fp32_precision == "tf32"
-        assert not matmul.allow_bf16_reduced_precision_reduction
+
+    def replay():
+        return matmul.fp32_precision, matmul.allow_bf16_reduced_precision_reduction
+
+    assert ambient.run(recorded, replay) == ("tf32", False)
     assert ambient.read(pointwise=False) == usual
 
 

@@ -52,7 +52,7 @@ def test_private_torch_calls_stay_in_one_module():
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_go_one_way(layer):
     allowed = {f"elbowroom.{name}" for name in LAYERS[: LAYERS.index(layer) + 1]}
-    for path in (SOURCE / layer).glob("*.py"):
+    for path in (SOURCE / layer).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 name = getattr(node, "module", node.names[0].name)

@@ -82,6 +82,9 @@ class Toy(BudgetedPool):
     def duplicate(self, data):
         return Data(self, data.content, data.nbytes)
 
+    def pack_data(self, value, data):
+        return None
+
     def census(self, account, pinned):
         return [Kept(data.nbytes, "toy", Reason.IN_USE) for data in self.live if data.nbytes]
 

@@ -1,6 +1,7 @@
 """Generated programs, under tight budgets and under constant eviction, against plain PyTorch.
 
-PROGRAMS sets how many are run, and SEED which. `make programs` runs 20,000.
+PROGRAMS sets how many are run, and SEED which. `make programs` runs 20,000 on fresh budgets, and
+10,000 on budgets that have a plan.
 """
 
 import os
@@ -156,6 +157,10 @@ OPERATIONS = {
             *(free_and_refill, slope, early_backward, step_weights),
         )
     },
+    "hook": lambda w, a, b: (a.register_hook(lambda gradient: gradient * 2), a)[1],
+    "side branch": lambda w, a, b: (a.exp().sin(), a)[1],
+    "kept branch": lambda w, a, b: (w.branches.append(a.exp().sin()), a)[1],
+    "mask": lambda w, a, b: (a * F.dropout(b.repeat(4, 1), 0.5).view(4, N, N)).mean(0),
     # random numbers, dtypes and ambient state
     "dropout": lambda w, a, b: F.dropout(a, 0.3),
     "noise": lambda w, a, b: a * torch.randn_like(a),
@@ -173,12 +178,28 @@ OPERATIONS = {
     "precision": under(lambda: setting(torch.set_float32_matmul_precision, "medium", "highest")),
 }
 UNSEEN_WRITES = {"raw_write", "write_retained_views"}
+ANNOUNCED = {"add_", "relu_", "set_slice"}
 COMMON = ["sin", "tanh", "mul", "linear", "add"]
 
 REGISTER = st.integers(0, REGISTERS - 1)
 NAME = st.sampled_from(COMMON) | st.sampled_from(sorted(OPERATIONS))
 PROGRAM = st.lists(st.tuples(NAME, REGISTER, REGISTER, REGISTER), min_size=8, max_size=30)
-ENDING = st.sampled_from(["inside", "twice", "after the block", "in another block"])
+INSIDE = ["inside", "twice", "freeing the graph"]
+ENDING = st.sampled_from([*INSIDE, "after the block", "in another block"])
+
+# What a script can hold, and the changes that no operator announces.
+TAME = st.sampled_from(COMMON) | st.sampled_from(
+    [
+        *("softmax", "batch", "batch norm", "frozen batch norm", "transpose", "expand", "strided"),
+        *("add_", "mul_", "relu_", "t_", "write to data", "set_slice", "chunks", "dropout", "mask"),
+        *("noise", "own generator", "bfloat16", "autocast", "no grad", "precision", "side branch"),
+    ]
+)
+SILENT = st.sampled_from(["raw_write", "retained_view", "write_retained_views", "raw read", "hook"])
+ROUTINE = st.lists(st.tuples(TAME, REGISTER, REGISTER, REGISTER), min_size=8, max_size=24)
+EDIT = st.tuples(
+    st.integers(0, 24), st.booleans(), st.tuples(SILENT | NAME, REGISTER, REGISTER, REGISTER)
+)
 
 
 class World:
@@ -189,6 +210,7 @@ class World:
         self.batch, self.mean, self.variance = torch.randn(N, N), torch.zeros(N), torch.ones(N)
         self.foreign = torch.from_numpy(torch.randn(N, N).numpy())
         self.generator, self.views = torch.Generator().manual_seed(1), []
+        self.branches = []
 
 
 def attempt(function, errors):
@@ -205,8 +227,11 @@ def execute(program, ending, scope):
     world, errors = World(), []
 
     def backward():
-        for repeat in range(1 + (ending == "twice")):
-            attempt(lambda: (loss * (repeat + 1)).backward(retain_graph=True), errors)  # noqa: B023
+        keep = ending != "freeing the graph"
+        for factor in [1, 2] if ending == "twice" else [1]:
+            attempt(lambda: (loss * factor).backward(retain_graph=keep), errors)  # noqa: B023
+        for branch in world.branches:
+            attempt(lambda: branch.sum().backward(retain_graph=True), errors)  # noqa: B023
 
     with scope() as fit:
         registers = [(world.batch * (k + 1)) @ world.weight for k in range(REGISTERS)]
@@ -214,16 +239,16 @@ def execute(program, ending, scope):
         for name, left, right, target in program:
             operands = world, registers[left], registers[right]
             result = attempt(partial(OPERATIONS[name], *operands), errors)
-            if result is not None:
+            if result is not None and (name in ANNOUNCED or result is not registers[left]):
                 loss = loss + registers[target].sum()
                 registers[target] = result
             del operands, result
         loss = loss + sum(register.sum() for register in registers)
         registers = bits(registers)
-        if ending in ("inside", "twice"):
+        if ending in INSIDE:
             backward()
     evictions = fit.report.evictions if fit else 0
-    if ending not in ("inside", "twice"):
+    if ending not in INSIDE:
         with scope() if ending == "in another block" else nullcontext():
             backward()
     state = [world.weight, world.bias, world.batch, world.mean, world.variance]
@@ -260,3 +285,48 @@ def test_programs():
     print(tally)
     assert tally["evicted"] > 0.6 * tally["programs"]
     assert tally["stopped"] < 0.02 * tally["programs"]
+
+
+def test_programs_on_warmed_budgets():
+    """A budget learns one program, and is then given that program with a few changes."""
+    count = int(os.environ.get("PROGRAMS", 200)) // 2
+    tally = dict.fromkeys(["programs", "scripted", "evicted", "changed", "refused", "stopped"], 0)
+
+    @seed(int(os.environ.get("SEED", 0)))
+    @settings(max_examples=count, deadline=None, database=None, suppress_health_check=HealthCheck)
+    @given(
+        ROUTINE | ROUTINE.map(list) | PROGRAM,
+        st.sampled_from(INSIDE),
+        st.lists(EDIT, min_size=1, max_size=2),
+        st.none() | ENDING,
+        st.integers(9, 24),
+    )
+    def run(program, ending, edits, other_ending, tensors):
+        tally["programs"] += 1
+        changed = list(program)
+        for place, replaces, step in edits:
+            changed[place % len(changed) : place % len(changed) + replaces] = [step]
+        room = (tensors + 12 * any(name == "mask" for name, *_ in program)) * TENSOR + SLACK
+        fit = er.budget(extra=room)
+        try:
+            plain, _ = execute(program, ending, nullcontext)
+            for _ in range(3):
+                ours, evictions = execute(program, ending, lambda: fit)
+                assert [part for part in plain if ours[part] != plain[part]] == []
+            tally["scripted"] += fit.report.scripted_steps
+            tally["evicted"] += fit.report.scripted_steps and evictions > 0
+            plain, _ = execute(changed, other_ending or ending, nullcontext)
+            ours, _ = execute(changed, other_ending or ending, lambda: fit)
+            assert [part for part in plain if ours[part] != plain[part]] == []
+            tally["changed"] += 1
+        except er.BudgetExceeded:
+            tally["refused"] += 1
+        except er.CannotRecompute:
+            assert UNSEEN_WRITES & {name for name, *_ in program + changed}
+            tally["stopped"] += 1
+
+    run()
+    print(tally)
+    assert tally["evicted"] > 0.2 * tally["programs"]
+    assert tally["changed"] > 0.6 * tally["programs"]
+    assert tally["stopped"] < 0.03 * tally["programs"]

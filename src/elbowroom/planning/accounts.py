@@ -18,6 +18,8 @@ Evict = Callable[[int], int]
 
 _REFRESH_SECONDS = 0.1
 _MOST_UNREUSED = 32 << 20
+LEEWAY = 0.02
+"""The share of the room, or of the step's time, by which a plan may be out of date."""
 
 
 class Breach(NamedTuple):
@@ -39,6 +41,8 @@ class Ceiling:
         """The most by which a workspace that the gauge cannot see may have passed the ceiling."""
         self.tensors = TensorBytes()
         """The block's own tensors. Its account shares this."""
+        self.rooms: list[int] | None = None
+        """While a step is traced: what was left for those each time that room had to be made."""
         self._room = size
         """What is left for those, as last seen. Margins take only a part of it."""
 
@@ -58,6 +62,30 @@ class Ceiling:
         gauge.expect(need)
         return None
 
+    def fits(self, nbytes: int) -> bool:
+        return self.gauge.shortfall(self.size, nbytes) <= 0
+
+    def offers(self, need: Need) -> bool:
+        """Take `need` if it fits with no eviction, and nothing has been over the ceiling."""
+        gauge, wanted = self.gauge, self._wanted(need)
+        if gauge.shortfall(self.size, wanted) > 0:
+            gauge.settle(self.size)
+            if gauge.shortfall(self.size, wanted) > 0:
+                return False
+        gauge.expect(need)
+        return gauge.high <= self.size
+
+    def is_safe_for(self, peak: int) -> bool:
+        """Whether no allocation will fail while tensors grow by `peak`, and none is retried."""
+        gauge = self.gauge
+        return not gauge.fragments or gauge.unused(self.size) >= self._wanted(Need(0, 2 * peak))
+
+    def leaves_more_than(self, room: int) -> bool:
+        """Whether the block's tensors clearly have more than `room` now."""
+        gauge = self.gauge
+        margins = self._wanted(Need(0, 0)) + gauge.stride + _MOST_UNREUSED * gauge.counts_pages
+        return gauge.unused(self.size) + self.tensors.level > room * (1 + LEEWAY) + margins
+
     def overshoot(self) -> Breach | None:
         """A level above the ceiling that has been seen since the last call."""
         high, self.gauge.high = self.gauge.high, 0
@@ -73,14 +101,19 @@ class Ceiling:
         )
 
     def new_step(self) -> None:
-        self._room = self.size
+        self._room, self.rooms = self.size, None
 
     def _wanted(self, need: Need) -> int:
         gauge = self.gauge
-        margin = min(gauge.margin + gauge.surprise, self._room // 3)
-        if gauge.counts_pages:  # malloc may not reuse what a kernel frees while it runs
-            margin += need.unpaged + min(need.cautious // 2, _MOST_UNREUSED)
-        return need.cautious + margin
+        margin = gauge.margin + gauge.surprise
+        if margin:
+            margin = min(margin, self._room // 3)
+        return margin + (self._for_kernel(need) if gauge.counts_pages else need.cautious)
+
+    def _for_kernel(self, need: Need) -> int:
+        """Malloc may not reuse the pages that a kernel frees while it runs."""
+        pages = need.unpaged + min(need.cautious // 2, _MOST_UNREUSED)
+        return need.cautious + pages * self.gauge.counts_pages
 
     def _squeeze(self, size: int, need: Need, evict: Evict) -> int:
         gauge = self.gauge
@@ -89,6 +122,8 @@ class Ceiling:
             self._room = max(size - level + self.tensors.level, 0)
             wanted = self._wanted(need) + min(gauge.stride, self._room // 16)
             short = gauge.shortfall(size, wanted)
+            if short > 0 and self.rooms is not None:
+                self.rooms.append(self.tensors.level + self._for_kernel(need) - short)
             if short <= 0 or not evict(short):
                 return level
 
@@ -107,6 +142,7 @@ class Capacity(Ceiling):
         super().overshoot()
 
     def new_step(self) -> None:
+        self.rooms = None
         self._refresh()
 
     def _squeeze(self, size: int, need: Need, evict: Evict) -> int:
@@ -139,6 +175,18 @@ class Threshold(Ceiling):
             if over > 0:
                 self.give_way(over + self._wanted(need), need)
         gauge.expect(need)
+
+    def fits(self, nbytes: int) -> bool:
+        return True
+
+    def offers(self, need: Need) -> bool:
+        return not self.size or super().offers(need)
+
+    def is_safe_for(self, peak: int) -> bool:
+        return True
+
+    def leaves_more_than(self, room: int) -> bool:
+        return not self.size or super().leaves_more_than(room)
 
     def overshoot(self) -> None:
         super().overshoot()
@@ -181,6 +229,9 @@ class Account:
     training: bool = False
     evictions: int = 0
     recomputed_ops: int = 0
+    packed_bytes: int = 0
+    planned_steps: int = 0
+    scripted_steps: int = 0
     cost: float = 0.0
     recompute_cost: float = 0.0
     kept_bytes: dict[str, int] = field(default_factory=dict)
@@ -219,4 +270,7 @@ class Account:
             recompute_share=self.recompute_cost / ((self.cost + self.recompute_cost) or 1),
             kept_bytes=self.kept_bytes,
             notes=tuple(notes),
+            packed_bytes=self.packed_bytes,
+            planned_steps=self.planned_steps,
+            scripted_steps=self.scripted_steps,
         )

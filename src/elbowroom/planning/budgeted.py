@@ -7,7 +7,7 @@ from abc import abstractmethod
 from elbowroom.core.errors import BudgetExceeded
 from elbowroom.planning.accounts import Account, Breach, Ceiling, Threshold
 from elbowroom.planning.pool import Pool
-from elbowroom.planning.values import Need, Recipe
+from elbowroom.planning.values import Need, Packing, Recipe, Value
 from elbowroom.report.reasons import Reason
 from elbowroom.report.refusal import Kept, refusal
 
@@ -26,6 +26,8 @@ class BudgetedPool(Pool):
         self.accounts: list[Account] = []
         self._ceilings: list[tuple[Account, Ceiling]] = []
         self._cost = self._recompute_cost = self._soft_allowance = 0.0
+        self._spare = 0
+        """Room that is left free where possible, so that a value can be packed."""
 
     @abstractmethod
     def census(self, account: Account, pinned: bool) -> list[Kept]:
@@ -41,10 +43,25 @@ class BudgetedPool(Pool):
 
     def new_step(self) -> None:
         self._cost = self._recompute_cost = self._soft_allowance = 0.0
+        self._spare = 0
         for _, ceiling in self._ceilings:
             ceiling.new_step()
 
+    def allow_packing(self, value: Value, packing: Packing) -> None:
+        value.packing = packing
+        self._spare = max(self._spare, packing.nbytes + packing.scratch)
+
+    def fits(self, nbytes: int) -> bool:
+        """Whether this much can be allocated with no eviction."""
+        return all([ceiling.fits(nbytes) for _, ceiling in self._ceilings])
+
+    def offers(self, need: Need) -> bool:
+        """As `make_room`, but False where that would evict or raise."""
+        return all([ceiling.offers(need) for _, ceiling in self._ceilings])
+
     def make_room(self, need: Need, last_try: bool = True) -> bool:
+        if self._spare:
+            need = Need(need.certain, need.cautious + self._spare, need.unpaged)
         for account, ceiling in self._ceilings:
             breach = ceiling.admit(need, self.evict)
             if breach is not None and not last_try:
@@ -72,9 +89,12 @@ class BudgetedPool(Pool):
         error.least_bytes = breach.least
         return error
 
-    def count_eviction(self) -> None:
+    def count_eviction(self, value: Value) -> None:
+        claim = value.claim()
+        packed = bool(claim and claim.debt and isinstance(claim.debt.recipe.call, Packing))
         for account in self.accounts:
             account.evictions += 1
+            account.packed_bytes += packed * value.nbytes
 
     def count_operator(self, cost: float) -> None:
         self._cost += cost

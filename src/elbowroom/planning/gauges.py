@@ -19,6 +19,8 @@ class Gauge(ABC):
     surprise = 0
     """The most that has appeared unannounced at one time. It is added to the margin."""
     counts_pages = False
+    fragments = False
+    """A request can fail though the level leaves room for it."""
     sees_workspaces = True
     stride = 0
     """Once room has to be made, make this much more: for gauges on which that is slow."""
@@ -36,6 +38,10 @@ class Gauge(ABC):
     @abstractmethod
     def expect(self, need: Need) -> None:
         """An operator is about to run."""
+
+    def unused(self, size: int) -> int:
+        """The part of `size` that can surely be had."""
+        return -self.shortfall(size, 0)
 
     def close(self) -> None:  # noqa: B027
         """The block has ended."""

@@ -29,9 +29,21 @@ _Entry = tuple[int, int, "ref[Claim]"]
 """Last use, ticket, claim."""
 
 
+def packs_cheaper(value: Value) -> bool:
+    packing, recipe = value.packing, value.recipe
+    if packing is None or recipe is None:
+        return False
+    return packing.pack_cost + packing.unpack_cost < _run_cost(recipe, set())
+
+
 def eviction_cost(value: Value, recipe: Recipe) -> float:
     """The cost of the whole run of absent values that `value` would be part of."""
-    regions: set[Region] = {debt.region.root() for debt in value.debts()}
+    if value.packing is not None and packs_cheaper(value):
+        return value.packing.pack_cost + value.packing.unpack_cost
+    return _run_cost(recipe, {debt.region.root() for debt in value.debts()})
+
+
+def _run_cost(recipe: Recipe, regions: set[Region]) -> float:
     cost, todo, seen = 0.0, [recipe], {recipe}
     while todo:
         recipe = todo.pop()
@@ -43,7 +55,11 @@ def eviction_cost(value: Value, recipe: Recipe) -> float:
             cost *= 2
             break
         for source in recipe.inputs:
-            if source.recipe is not None and source.recipe not in seen and source.home() is None:
+            if source.recipe is None or source.recipe in seen or source.home() is not None:
+                continue
+            if (claim := source.claim()) is not None and claim.debt is not None:
+                regions.add(claim.debt.region.root())
+            else:
                 seen.add(source.recipe)
                 todo.append(source.recipe)
     return cost + sum([max(region.cost, 0.0) for region in regions])

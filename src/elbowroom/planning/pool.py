@@ -6,17 +6,19 @@ dies when the program drops it, exactly as without a budget.
 
 To evict is to trade a claim's data for a debt. To restore is to pay debts, oldest first. A replay
 in program order needs no more room than that stretch of the program did, and no recursion.
+
+A packed value has a debt like any other, whose one input is its packed form.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from typing import Any
+from weakref import WeakSet
 
 from elbowroom.core.errors import CannotRecompute
-from elbowroom.planning.policy import Victims
-from elbowroom.planning.values import Claim, Debt, Need, Recipe, Slot, Value, nothing
+from elbowroom.planning.policy import Victims, packs_cheaper
+from elbowroom.planning.values import Claim, Debt, Need, Packing, Recipe, Slot, Value, nothing
 from elbowroom.report.reasons import Reason
 
 
@@ -28,7 +30,9 @@ class Pool(ABC):
         """Where the program is: it rises through forward and falls through backward."""
         self.min_size = 0
         self.victims = Victims()
-        self._locked: Counter[Value] = Counter()
+        self._locked: dict[Value, int] = {}
+        """How many of the replays under way read each value."""
+        self._packed: WeakSet[Claim] = WeakSet()
 
     @abstractmethod
     def check(self, value: Value) -> None:
@@ -51,6 +55,13 @@ class Pool(ABC):
         """Replay a recipe on the data of its inputs, and return that of its outputs."""
 
     @abstractmethod
+    def pack_data(self, value: Value, data: Any) -> Any:
+        """The packed form of the data; None if there is no room to make it.
+
+        A recipe whose call is `value.packing` turns it back.
+        """
+
+    @abstractmethod
     def house(self, value: Value, data: Any) -> None:
         """Note that `data`, which only the pool holds, now is `value`."""
 
@@ -59,7 +70,10 @@ class Pool(ABC):
         """Evict until `need` fits. If it cannot: raise on the last try, else return False."""
 
     @abstractmethod
-    def count_eviction(self) -> None: ...
+    def count_eviction(self, value: Value) -> None: ...
+
+    def next_victim(self) -> Claim | None:
+        return self.victims.take(self.position)
 
     def save(self, value: Value) -> Slot:
         """Keep a resident value available for as long as the returned slot lives."""
@@ -86,10 +100,10 @@ class Pool(ABC):
         """Free at least `nbytes` if possible, and return how many were freed."""
         freed, reconsidered = 0, False
         while freed < nbytes:
-            if claim := self.victims.take(self.position):
+            if claim := self.next_victim():
                 freed += self._try_evict(claim)
             elif reconsidered or not self.victims.reconsider():
-                break
+                return freed + self._drop_packed(nbytes - freed)
             else:
                 reconsidered = True
         return freed
@@ -113,6 +127,20 @@ class Pool(ABC):
             for waiter in debtor.value.debts():
                 waiter.region.join(debt.region)
         return bool(owing)
+
+    def owe_unpacking(self, claim: Claim, data: Any) -> int:
+        """Give a claim the debt of unpacking `data`, and return how many bytes those are."""
+        value, packing, made_by = claim.value, claim.value.packing, claim.value.recipe
+        assert packing is not None
+        assert made_by is not None
+        packed, last_use = Value(packing.nbytes, Reason.PACKED), value.last_use
+        self.house(packed, data)
+        need = Need(value.nbytes, value.nbytes).plus(packing.scratch)
+        recipe = Recipe(packing, made_by.position, (packed,), [value], need, packing.unpack_cost)
+        value.recipe, value.last_use = made_by, last_use
+        claim.debt = Debt(recipe, [Claim(packed, data)])
+        self._packed.add(claim)
+        return packing.nbytes
 
     def preserve(self, value: Value, copied: int = 0) -> int:
         """Before a resident value is overwritten, see that no debt needs its storage.
@@ -171,27 +199,53 @@ class Pool(ABC):
             self.victims.put_off(claim)
             return 0
         self.check(value)
-        if claim.data is None or not self.owe(claim):
+        if claim.data is None:
+            return 0
+        left = self._pack(claim) if packs_cheaper(value) else 0
+        if not self.owe(claim):
             return 0
         claim.data = None
         if (data := value.home()) is not None:
             claim.data, claim.debt = data, None
             self.victims.put_off(claim)
             return 0
-        self.count_eviction()
-        return value.nbytes
+        self.count_eviction(value)
+        return value.nbytes - left
+
+    def _pack(self, claim: Claim) -> int:
+        """Returns the bytes of the packed form, or 0 if none was made."""
+        if claim.debt is not None or (data := self.pack_data(claim.value, claim.data)) is None:
+            return 0
+        return self.owe_unpacking(claim, data)
+
+    def _drop_packed(self, nbytes: int) -> int:
+        """The last resort: let packed values go too, to be recomputed from the start."""
+        freed = 0
+        for claim in sorted(self._packed, key=lambda claim: claim.value.last_use):
+            debt = claim.debt
+            if debt is None or not isinstance(debt.recipe.call, Packing):
+                self._packed.discard(claim)
+            elif freed < nbytes and not self._locked:  # a replay under way counts on its debts
+                claim.debt = None
+                if self.owe(claim):
+                    freed += debt.recipe.call.nbytes
+                else:
+                    claim.debt = debt
+        return freed
 
     def _pay(self, target: Claim, last_try: bool) -> bool:
         debts = self._debts_behind(target)
-        self._locked = locked = Counter(claim.value for debt in debts for claim in debt.claims)
-        locked[target.value] += 1
+        self._locked = locked = {target.value: 1}
+        for value in [value for debt in debts for value in debt.recipe.inputs]:
+            locked[value] = locked.get(value, 0) + 1
         try:
             while debts:
                 if not self._replay(debts[-1], last_try):
                     return False
-                locked.subtract(debts.pop().recipe.inputs)
+                for value in debts.pop().recipe.inputs:
+                    locked[value] -= 1
         finally:
-            self._locked = Counter()
+            self._locked = {}
         return True
 
     def _debts_behind(self, target: Claim) -> list[Debt]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from elbowroom.core.sizes import Share
 
 
-@dataclass
+@dataclass(eq=False)
 class Terms:
     """With none of `limit`, `extra` and `threshold`, the ceiling is what the device can give."""
 

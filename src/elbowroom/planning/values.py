@@ -38,11 +38,24 @@ class Need(NamedTuple):
         return Need(self.certain + nbytes, self.cautious + nbytes, self.unpaged)
 
 
+class Packing(NamedTuple):
+    """A smaller form of a value that loses nothing."""
+
+    nbytes: int
+    scratch: int
+    """The workspace of packing, and that of unpacking."""
+    pack_cost: float
+    unpack_cost: float
+    codec: Any = None
+    """The framework's own record of how it is done."""
+
+
 class Value:
     """One version of one storage. A write makes a new value."""
 
     __slots__ = (
-        "__weakref__", "claim", "home", "last_use", "nbytes", "recipe", "slot", "waiters", "why",
+        "__weakref__", "claim", "home", "last_use", "nbytes", "number", "packing", "recipe", "slot",
+        "waiters", "why",
     )  # fmt: skip
 
     def __init__(self, nbytes: int, why: Reason, home: Callable[[], Any] = nothing) -> None:
@@ -53,6 +66,9 @@ class Value:
         self.home = home
         """The live storage that holds these bytes, if any."""
         self.last_use = 0
+        self.number = -1
+        """Tells it from the other values of the latest step that met it."""
+        self.packing: Packing | None = None
         self.claim: Callable[[], Claim | None] = nothing
         self.slot: Callable[[], Slot | None] = nothing
         self.waiters: set[ref[Debt]] | None = None
@@ -142,7 +158,7 @@ class Slot:
     __slots__ = ("__weakref__", "claim", "handles")
 
     def __init__(self, claim: Claim) -> None:
-        self.handles: list[ref[Any]] = []
+        self.handles: list[Any] = []
         self.point_at(claim)
 
     def point_at(self, claim: Claim) -> None:

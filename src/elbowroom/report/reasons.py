@@ -17,4 +17,5 @@ class Reason(StrEnum):
     INPUT_GONE = "what it was made from was freed, overwritten or exposed"
     SMALL = "it is at or under min_size"
     COPY = "a copy of an input that recomputation needs"
+    PACKED = "the packed form of an evicted tensor"
     SIDE_STREAM = "used on a side stream"

@@ -26,6 +26,12 @@ class Report:
     """The block's tensors in memory as backward began, by the reason each was there."""
     notes: tuple[str, ...] = ()
     """Parts of the block that ran unmanaged."""
+    packed_bytes: int = 0
+    """The size of the evicted tensors that were kept in a smaller form."""
+    planned_steps: int = 0
+    """Steps that were recognised, and followed a plan."""
+    scripted_steps: int = 0
+    """Of those, the steps that ran by a script from start to end, with the least bookkeeping."""
 
     def __str__(self) -> str:
         if not self.kept_bytes:

@@ -3,37 +3,70 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from elbowroom.torch import private
-from elbowroom.torch.layouts import bytes_of
+from elbowroom.torch.layouts import Layout, bytes_of, layout_of
 from elbowroom.torch.operators import Traits
 
 _HOLE = object()
 _SEQUENCES = (list, tuple)
+ORDINARY = frozenset([Tensor, torch.nn.Parameter])
 
 
-class Call:
-    """A call that is about to run. `form` is its arguments with a hole for each tensor."""
+class Arguments:
+    """`form` is a call's arguments with a hole for each tensor."""
 
-    __slots__ = ("args", "dense", "form", "fresh", "kwargs", "owners", "tensors", "traits")
+    __slots__ = ("form", "owners", "tensors")
 
     def __init__(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.traits, self.args, self.kwargs = traits, args, kwargs
-        self.fresh = traits.name == "lift_fresh"
-        """Its operands were allocated just now, by no operator."""
-        self.tensors: list[Tensor] = []
-        self.owners: list[int] = []
+        self.tensors: list[Tensor]
+        self.owners: list[int]
         """For each tensor, the index in the schema of the argument that it came in."""
-        form = [self._hollow(value, index) for index, value in enumerate(args)]
-        for name, value in kwargs.items():
-            form.append(self._hollow(value, traits.arguments.get(name, -1)))
-        self.form = Form((tuple(form), tuple(kwargs)))
-        self.dense = all([private.kind(tensor).dense for tensor in self.tensors])
-        if not self.dense or traits.name == "set":
+        if not kwargs and ORDINARY.issuperset(map(type, args)):
+            self.tensors = list(args)
+            self.form, self.owners = _only_tensors(len(args))
+        else:
+            self.tensors, self.owners = [], []
+            form = [self._hollow(value, index) for index, value in enumerate(args)]
+            for name, value in kwargs.items():
+                form.append(self._hollow(value, traits.arguments.get(name, -1)))
+            self.form = Form((tuple(form), tuple(kwargs)))
+
+    def _hollow(self, value: Any, owner: int) -> Any:
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+            self.owners.append(owner)
+            return _HOLE
+        if isinstance(value, _SEQUENCES):
+            return tuple([self._hollow(item, owner) for item in value])
+        return value
+
+
+class Call(Arguments):
+    """A call that is about to run."""
+
+    __slots__ = ("args", "dense", "fresh", "kwargs", "layouts", "traits")
+
+    def __init__(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().__init__(traits, args, kwargs)
+        self.traits, self.args, self.kwargs = traits, args, kwargs
+        self.fresh = traits.lifts
+        """Its operands were allocated just now, by no operator."""
+        self.dense = traits.name != "set"
+        self.layouts: list[Layout] = []
+        """One for each tensor, if all are dense."""
+        for tensor in self.tensors:
+            kind = private.kind(tensor)
+            if kind.dense:
+                self.layouts.append(layout_of(tensor, kind))
+            else:
+                self.dense = False
+        if not self.dense:
             self._add_hidden_operands()
 
     def argument(self, name: str) -> Any:
@@ -41,8 +74,7 @@ class Call:
 
     def device(self) -> torch.device | None:
         """Where the results go. None: the default, which is the CPU."""
-        asked = self.kwargs.get("device")
-        if isinstance(asked, torch.device):
+        if self.kwargs and isinstance(asked := self.kwargs.get("device"), torch.device):
             if asked.type == "cuda" and asked.index is None:
                 return torch.device("cuda", torch.cuda.current_device())
             return asked if asked.type != "cpu" else None
@@ -55,7 +87,7 @@ class Call:
 
     def _add_hidden_operands(self) -> None:
         """The storages behind sparse tensors, and bare ones. Such a call cannot be filled again."""
-        self.dense = False
+        self.owners = list(self.owners)
         for tensor, owner in list(zip(self.tensors, self.owners, strict=True)):
             parts = private.dense_parts(tensor)
             self.tensors += parts
@@ -66,20 +98,13 @@ class Call:
                 self.tensors.append(bytes_of(value))
                 self.owners.append(-1)
 
-    def _hollow(self, value: Any, owner: int) -> Any:
-        if isinstance(value, Tensor):
-            self.tensors.append(value)
-            self.owners.append(owner)
-            return _HOLE
-        if isinstance(value, _SEQUENCES):
-            return tuple([self._hollow(item, owner) for item in value])
-        return value
-
 
 class Form(tuple[tuple[Any, ...], tuple[str, ...]]):
     """The values of a call's arguments, and the names of the last few."""
 
     __slots__ = ()
+    has_others = True
+    """It holds more than tensors."""
 
     def fill(self, tensors: Iterable[Tensor]) -> tuple[list[Any], dict[str, Any]]:
         values, names = self
@@ -90,6 +115,22 @@ class Form(tuple[tuple[Any, ...], tuple[str, ...]]):
     def sizes_key(self, numbers_matter: bool) -> tuple[Any, ...]:
         """Equal for two calls whose results have equal sizes, given equal tensor layouts."""
         return _key(self[0], numbers_matter), self[1]
+
+
+class _OnlyTensors(Form):
+    __slots__ = ()
+    has_others = False
+
+    def fill(self, tensors: Iterable[Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        return list(tensors), {}
+
+    def sizes_key(self, numbers_matter: bool) -> tuple[Any, ...]:
+        return ()
+
+
+@cache
+def _only_tensors(count: int) -> tuple[Form, list[int]]:
+    return _OnlyTensors(((_HOLE,) * count, ())), list(range(count))
 
 
 def _fill(values: tuple[Any, ...], tensors: Any) -> list[Any]:
@@ -128,3 +169,19 @@ def results(returned: Any) -> list[Tensor]:
     if isinstance(returned, _SEQUENCES):
         return [tensor for item in returned for tensor in results(item)]
     return []
+
+
+def is_direct(call: Call) -> bool:
+    """Whether the operator does the same inside a mode's handler as outside."""
+    traits = call.traits
+    if traits.inner_writes or traits.pointwise:
+        return not traits.inner_writes
+    if not (traits.self_contained and call.dense) or call.kwargs:
+        return False
+    return not any([layout.dtype.is_complex or layout.kind.neg for layout in call.layouts])
+
+
+def run_guarded(traits: Traits, args: Any, kwargs: Any) -> Any:
+    """Call any operator from a mode's handler, to the same effect as without the mode."""
+    with private.as_without_mode(traits.inner_writes, traits.inner_autocast):
+        return traits.call(*args, **kwargs)

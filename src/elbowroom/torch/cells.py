@@ -17,6 +17,8 @@ from elbowroom.torch.fingerprints import Fingerprint
 _numbers = count(1)
 EXISTING = 0
 """The number of every storage that no open block made."""
+TRACED, BACKWARD = 1, 2
+"""Tallies that are kept while a step is traced: its numbered values, and what backward made."""
 
 
 class Cell(ref[UntypedStorage]):
@@ -24,7 +26,7 @@ class Cell(ref[UntypedStorage]):
 
     __slots__ = (
         "checked_in", "doubted", "exposed", "fingerprint", "flagged", "key", "label", "nbytes",
-        "number", "parameter", "saved", "sealed", "untouched", "used_in", "value",
+        "number", "parameter", "saved", "sealed", "tally", "untouched", "used_in", "value",
     )  # fmt: skip
 
     key: int
@@ -45,6 +47,7 @@ class Cell(ref[UntypedStorage]):
     """Only the pool can reach it."""
     parameter: bool
     saved: bool
+    tally: int
     untouched: bool
     """Allocated or mapped, and perhaps not yet backed by real pages."""
     fingerprint: Fingerprint | None
@@ -62,6 +65,9 @@ class Cells:
         self._on_death = self._dead.append
         self.recorded: dict[int, Cell] = {}
         """Those that were given a recipe since the history was last cut."""
+        self.tallies = [0, 0, 0]
+        self.assumed = 0
+        """Bytes that are counted though they have no cells: what a bare backward has made."""
 
     def find(self, storage: UntypedStorage) -> Cell | None:
         cell = self._by_id.get(id(storage))
@@ -80,7 +86,7 @@ class Cells:
         cell.value = Value(cell.nbytes, why, ref(storage))
         cell.flagged = cell.exposed = cell.sealed = cell.parameter = cell.saved = False
         cell.untouched, cell.fingerprint, cell.checked_in = False, None, -1
-        cell.doubted, cell.used_in = False, -1
+        cell.doubted, cell.used_in, cell.tally = False, -1, 0
         self._by_id[cell.key] = cell
         self._book(cell, cell.nbytes)
         return cell
@@ -92,6 +98,25 @@ class Cells:
             cell.number, cell.nbytes = next(_numbers), nbytes
             cell.value.nbytes = nbytes
             self._book(cell, nbytes)
+
+    def assume(self, nbytes: int) -> None:
+        if nbytes != self.assumed:
+            if self._dead:
+                self.sweep()
+            for account in self._accounts:
+                account.tensors.add(nbytes - self.assumed)
+            self.assumed = nbytes
+
+    def tally(self, cell: Cell, tally: int) -> None:
+        if not cell.tally:
+            cell.tally = tally
+            self.tallies[tally] += cell.nbytes
+
+    def reset_tallies(self) -> None:
+        if any(self.tallies):
+            for cell in (*self._by_id.values(), *self._dead):
+                cell.tally = 0
+            self.tallies = [0, 0, 0]
 
     def sweep(self) -> None:
         while self._dead:
@@ -108,6 +133,8 @@ class Cells:
                 yield cell, storage
 
     def _book(self, cell: Cell, nbytes: int) -> None:
+        if cell.tally:
+            self.tallies[cell.tally] += nbytes
         for account in self._accounts:
             if cell.number >= account.first_storage:
                 account.tensors.add(nbytes)

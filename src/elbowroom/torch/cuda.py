@@ -68,6 +68,7 @@ class Reserved(Polled):
     measure = "reserved bytes"
     margin = 64 * _MIB
     stride = 32 * _MIB
+    fragments = True
 
     def __init__(self, index: int, cap: int | None = None) -> None:
         super().__init__()
@@ -87,6 +88,10 @@ class Reserved(Polled):
     def shortfall(self, size: int, nbytes: int) -> int:
         short = super().shortfall(size, nbytes)
         return max(short, self._reserved - size) if self._reserved > size else short
+
+    def unused(self, size: int) -> int:
+        self.poll()
+        return size - self._reserved
 
     def settle(self, size: int) -> int:
         self.poll()

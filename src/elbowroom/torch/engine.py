@@ -5,10 +5,9 @@ It lives while a block is open or a handle is alive, so a graph can outlast its 
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 from weakref import ref
 
 import torch
@@ -17,9 +16,8 @@ from torch import Tensor, UntypedStorage
 from elbowroom.planning.accounts import Account
 from elbowroom.planning.values import Need, nothing
 from elbowroom.report.reasons import Reason
-from elbowroom.report.refusal import Kept, totals
+from elbowroom.report.refusal import Kept
 from elbowroom.torch import private
-from elbowroom.torch.calls import Call
 from elbowroom.torch.cells import Cell
 from elbowroom.torch.forecast import Label
 from elbowroom.torch.handles import Handle
@@ -29,6 +27,7 @@ from elbowroom.torch.watch import is_parameter
 from elbowroom.torch.workspaces import slack
 
 _LONGEST_HISTORY = 25_000
+_LONGEST_STEP = 2 * _LONGEST_HISTORY
 _MOST_SAVED_BY_A_NODE = 8
 _SELF_EVIDENT = (Reason.GRADIENT, Reason.COPY, Reason.EXISTING, Reason.UNANNOUNCED)
 
@@ -62,6 +61,7 @@ class Engine(Recorder):
 
     def open(self, account: Account) -> None:
         with self.working():
+            self.following = None
             if not self.accounts:
                 self.backward_ran, self.first_node = False, private.next_node_number()
                 self.new_step()
@@ -71,6 +71,7 @@ class Engine(Recorder):
 
     def close(self, account: Account, failed: bool) -> None:
         with self.working():
+            self.following = None
             try:
                 if self.accounts == [account]:
                     self._end(failed)
@@ -103,26 +104,21 @@ class Engine(Recorder):
                 if (claim := cell.value.claim()) is not None:
                     self.victims.offer(claim)
 
-    def dispatch(self, call: Call) -> Any:
-        with self.lock:
-            in_backward = self._advance()
-        if torch.is_grad_enabled():
-            return self.execute(call, None)
-        if in_backward:
-            return self.execute(call, Reason.GRADIENT)
-        return self.execute(call, None if self._graph() else Reason.NO_GRAD)
+    def graph(self) -> Graph:
+        return self._graph() or self._new_graph()
 
     def pack(self, handle: Handle, evictable: bool) -> None:
         with self.lock:
             if self._advance():
                 for unpacked in filter(None, [recent() for recent in self._unpacked]):
                     handle.follow(unpacked)
-            handle.graph = self._graph() or self._new_graph()
+            handle.graph = self.graph()
             handle.position = self.position = self.clock
             tensor = handle.tensor
             cell = self.cell_of(tensor, fresh=False)
             assert cell is not None
             cell.saved, cell.untouched, cell.sealed = True, False, False
+            had_recipe = cell.value.recipe is not None
             if cell.value.recipe is not None:
                 if self.on_side_stream():
                     with self.working():
@@ -131,15 +127,20 @@ class Engine(Recorder):
                     cell.value.forget(Reason.IN_USE)
                 else:
                     handle.join(self.save(cell.value))
+            if self.following is not None and not self.following.in_backward:
+                self.following.saved(handle, cell, had_recipe == (handle.slot is not None))
 
     def unpack(self, handle: Handle) -> Tensor:
         with self.lock:
             self._advance()
             self.position = handle.position
+            if self.following is not None:
+                self.following.loaded(handle)
             if handle.layout is None or handle.slot is None:
-                self._unpacked.append(ref(handle))
+                if torch.is_grad_enabled():
+                    self._unpacked.append(ref(handle))
                 return handle.tensor
-            with self.working():
+            with private.backend_only():
                 slot = handle.slot
                 storage = self.restore(slot.claim)
                 self.unseal(slot.claim.value)
@@ -162,11 +163,15 @@ class Engine(Recorder):
     def before_allocation(self, need: Need) -> None:
         with self.working():
             self._advance()
+            if self.following is not None:
+                self.following.foreseeable = False
             self.make_room(Need(need.certain, need.cautious + slack(self.device), self.unpaged()))
 
     def after_allocation(self, tensor: Tensor) -> None:
         """No operator made this tensor, so it has no recipe."""
-        with self.lock, private.no_torch_function():
+        with self.working():
+            if self.following is not None:
+                self.following.foreseeable = False
             if not private.kind(tensor).dense or self.cells.find(tensor.untyped_storage()):
                 return
             why = Reason.GRADIENT if private.backward_id() != -1 else Reason.UNANNOUNCED
@@ -175,6 +180,7 @@ class Engine(Recorder):
 
     def abandon(self) -> None:
         """In a forked child, where no kernel may be run: stop managing, and take the flags off."""
+        self.following = None
         self.accounts.clear()
         self.update_accounts()
         self._unflag_all()
@@ -198,6 +204,12 @@ class Engine(Recorder):
             return Reason.SMALL
         return Reason.IN_USE if pinned else Reason.ROOM
 
+    def why_not_record(self) -> Reason | None:
+        in_backward = self._advance()
+        if torch.is_grad_enabled():
+            return None
+        return Reason.GRADIENT if in_backward else None if self._graph() else Reason.NO_GRAD
+
     def _advance(self) -> bool:
         """Book what has died, and notice where backward begins and ends. True in backward."""
         self.cells.sweep()
@@ -216,13 +228,13 @@ class Engine(Recorder):
                 self._graph, self.copied = nothing, 0
             self._cut_history()
             self.new_step()
-        elif self.clock > self._cut_at:
+        elif self.clock > self._cut_at or (self.following and self.following.tick > _LONGEST_STEP):
             self._cut_history()
         return False
 
     def _cut_history(self) -> None:
         """Drop the recipes of what only the program holds, or a running total would keep all."""
-        recorded, self.cells.recorded = self.cells.recorded, {}
+        recorded, self.cells.recorded, self.following = self.cells.recorded, {}, None
         for cell in recorded.values():
             if cell.value.claim() is None:
                 cell.value.forget(Reason.EARLIER)
@@ -238,8 +250,13 @@ class Engine(Recorder):
             account.begin_training()
         return graph
 
-    def _count_kept(self, account: Account) -> None:
-        account.kept_bytes = totals(self.census(account, pinned=False))
+    def _count_kept(self, account: Account, others: dict[Reason, int] | None = None) -> None:
+        """`others` have no cells."""
+        kept: Counter[Reason] = Counter(others)
+        for cell, _ in self.cells.live():
+            if cell.number >= account.first_storage and cell.nbytes:
+                kept[self._reason(cell, pinned=False)] += cell.nbytes
+        account.kept_bytes = {str(reason): nbytes for reason, nbytes in kept.items()}
 
     def _end(self, failed: bool) -> None:
         if self._graph() is None:

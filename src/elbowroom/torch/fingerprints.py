@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import ctypes
+
 import torch
 from torch import Tensor, UntypedStorage
 
+from elbowroom.torch import private
 from elbowroom.torch.layouts import bytes_of
 
+MOST_TO_READ = 256 << 20
+"""Larger storages, such as a whole data set, are fingerprinted only if there is no other guard."""
 _COLUMNS = 61
 """Prime, so that rows of a matrix that change places change the sums."""
+_SMALL = 32 << 10
+"""Up to this size, launching kernels would take longer than hashing."""
 
 Fingerprint = int | Tensor
 
 
-def fingerprint(storage: UntypedStorage) -> Fingerprint:
-    """One read of the bytes. On a GPU the result stays there, so that nothing waits for it."""
-    data = bytes_of(storage)
+def fingerprint(data: Tensor) -> Fingerprint:
+    """One read of a storage's bytes. On a GPU the result stays there, so that nothing waits."""
+    if data.is_cpu and (nbytes := data.nbytes) <= _SMALL:
+        return hash(ctypes.string_at(private.address(data), nbytes))
     whole = len(data) - len(data) % (8 * _COLUMNS)
     sums = data[:whole].view(torch.int64).view(-1, _COLUMNS).sum(0)
     if data.is_cpu:
@@ -24,7 +32,7 @@ def fingerprint(storage: UntypedStorage) -> Fingerprint:
 
 
 def matches(storage: UntypedStorage, known: Fingerprint) -> bool:
-    now = fingerprint(storage)
+    now = fingerprint(bytes_of(storage))
     if isinstance(now, Tensor) and isinstance(known, Tensor):
         return torch.equal(now, known)
     return bool(now == known)

@@ -29,6 +29,9 @@ class Forecast:
     name: str
     guessed: bool = False
     """No meta kernel could tell, so the outputs that are seen correct it."""
+    mark: int = 0
+    """Equal for calls that allocate alike."""
+    from_data: bool = False
 
     def correct(self, outputs: int) -> None:
         """Meta kernels are not always right about auxiliary results."""
@@ -47,20 +50,22 @@ def forecast(call: Call, device: torch.device, ambient: tuple[Any, ...]) -> Fore
     if not call.dense:
         return _guess(call, device)
     if traits.data_dependent and (found := _from_data(call, device)):
+        found.from_data = True
+        found.mark = hash((traits, found.need, *[layout[:5] for layout in call.layouts]))
         return found
-    numbers_matter = not traits.pointwise and (traits.returns_new or traits.may_resize)
     key = (
         traits,
         device,
         ambient,
-        call.form.sizes_key(numbers_matter),
-        *[(tensor.dtype, tensor.shape, tensor.stride()) for tensor in call.tensors],
+        call.form.sizes_key(traits.numbers_matter),
+        *[layout[:5] for layout in call.layouts],
     )
     found = _cache.get(key)
     if found is None:
         if len(_cache) >= _MOST_CACHED:
             _cache.clear()
         found = _cache[key] = _from_meta(call, device) or _guess(call, device)
+        found.mark = hash(key)
     return found
 
 
@@ -98,7 +103,8 @@ def _from_meta(call: Call, device: torch.device) -> Forecast | None:
 def _guess(call: Call, device: torch.device) -> Forecast:
     inputs = sum(tensor.nbytes for tensor in call.tensors if private.kind(tensor).dense)
     need = Need(0, 3 * inputs + workspaces.slack(device))
-    return Forecast(0, need, costs.moving(inputs, device), call.traits.name, guessed=True)
+    cost = costs.moving(inputs, device)
+    return Forecast(0, need, cost, call.traits.name, True, hash((call.traits, inputs)))
 
 
 def _from_data(call: Call, device: torch.device) -> Forecast | None:

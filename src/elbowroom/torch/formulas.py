@@ -34,19 +34,11 @@ class Detours:
     @contextmanager
     def during_backward(self, roots: Iterable[Any]) -> Iterator[None]:
         """Have the mode-sensitive nodes below `roots`, tensors or edges, run with no mode."""
-        todo = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-        seen = {None, *todo}
         with ExitStack() as hooks:
-            while todo:
-                if (node := todo.pop()) is None:
-                    continue
+            for node in nodes_below(roots):
                 if type(node).__name__ in self._sensitive_nodes:
                     hooks.callback(node.register_prehook(_step_aside).remove)
-                for earlier, _ in node.next_functions:
-                    if earlier not in seen:
-                        seen.add(earlier)
-                        todo.append(earlier)
-            seen.clear()
+            node = None
             yield
 
     def run(self, call: Call, caller: FrameType | None, run: Callable[[Call], Any]) -> Any:
@@ -78,6 +70,19 @@ class Detours:
         if name == "gather":
             self._class_weights = ref(result)
         return result
+
+
+def nodes_below(roots: Iterable[Any]) -> Iterator[Any]:
+    """The backward nodes that can be reached from tensors or edges."""
+    todo = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    seen = {None, *todo}
+    while todo:
+        if (node := todo.pop()) is not None:
+            yield node
+            for earlier, _ in node.next_functions:
+                if earlier not in seen:
+                    seen.add(earlier)
+                    todo.append(earlier)
 
 
 def _scatters_into_zeros() -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 from elbowroom.planning.values import Slot, nothing
 from elbowroom.torch import private
 from elbowroom.torch.layouts import Layout, layout_of
+from elbowroom.torch.private import version
 
 
 class Handle:
@@ -23,6 +24,7 @@ class Handle:
         "__weakref__",
         "graph",
         "layout",
+        "number",
         "original",
         "position",
         "slot",
@@ -30,13 +32,12 @@ class Handle:
         "version",
     )
 
-    def __init__(self, tensor: Tensor, original: bool) -> None:
+    def __init__(self, tensor: Tensor, original: bool, graph: Any = None, number: int = -1) -> None:
         self.tensor = tensor
-        self.version = private.version(tensor)
+        self.version = version(tensor)
         self.original = original
         """Plain autograd would hand back this very object. It does for inputs, not for results."""
-        self.graph: Any = None
-        self.position = 0
+        self.graph, self.number, self.position = graph, number, 0
         self.slot: Slot | None = None
         self.layout: Layout | None = None
         """Set while `tensor` is only the stand-in."""
@@ -69,8 +70,13 @@ class Handle:
         if tensor.untyped_storage() is not storage:  # the program has assigned to its `.data`
             self.slot = None
             return nothing
-        stand_in = private.with_version_of(tensor, tensor.new_empty(0))
-        self.layout, self.tensor = layout_of(tensor), stand_in
+        self.layout = layout_of(tensor)
+        if not self.original:  # nobody else has this alias
+            private.hollow(tensor)
+            return nothing
+        self.tensor = private.with_version_of(
+            tensor, private.shared_empty(tensor.dtype, tensor.device)
+        )
         return ref(tensor)
 
     def take_back(self, tensor: Tensor | None) -> None:
@@ -80,15 +86,23 @@ class Handle:
     def over(self, storage: UntypedStorage, layout: Layout) -> Tensor:
         return private.with_version_of(self.tensor, layout.over(storage))
 
-    def check_version(self) -> None:
-        """Autograd skips this check for a tensor that went through hooks."""
-        now = private.version(self.tensor)
-        if now != self.version:
-            what = self.layout or f"{self.tensor.dtype}{list(self.tensor.size())}"
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: [{str(what).removeprefix('torch.')}] is at version {now}; "
-                f"expected version {self.version} instead. Hint: enable anomaly detection to find "
-                "the operation that failed to compute its gradient, with "
-                "torch.autograd.set_detect_anomaly(True)."
-            )
+    def modified(self) -> RuntimeError:
+        """The error of autograd's version check, which it skips for a tensor from hooks."""
+        what = self.layout or f"{self.tensor.dtype}{list(self.tensor.size())}"
+        return RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an "
+            f"inplace operation: [{str(what).removeprefix('torch.')}] is at version "
+            f"{version(self.tensor)}; expected version {self.version} instead. Hint: enable "
+            "anomaly detection to find the operation that failed to compute its gradient, with "
+            "torch.autograd.set_detect_anomaly(True)."
+        )
+
+
+def release(handles: list[Handle], storage: UntypedStorage) -> bool:
+    """Have the handles let go of a storage, unless some other tensor holds it too."""
+    tensors = [handle.let_go(storage) for handle in handles]
+    if not private.holders(storage):
+        return True
+    for handle, tensor in zip(handles, tensors, strict=True):
+        handle.take_back(tensor())
+    return False

@@ -8,36 +8,57 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from elbowroom.torch import private
+from elbowroom.torch.private import shared_empty
 
 _ALIGNMENT = 64
+_new = tuple.__new__
 
 
 class Layout(NamedTuple):
     dtype: torch.dtype
     shape: torch.Size
     strides: tuple[int, ...]
-    offset: int
     kind: private.Kind
     requires_grad: bool
     """A few kernels look at it, to skip work that only backward needs."""
+    offset: int
+    """Last, since no size depends on it."""
 
     def over(self, storage: UntypedStorage, requires_grad: bool = False) -> Tensor:
-        tensor = torch.empty(
-            0, dtype=self.dtype, device=storage.device, requires_grad=requires_grad
-        )
-        tensor.set_(storage, self.offset, self.shape, self.strides)
-        if self.kind.conj or self.kind.neg:
-            private.set_bits(tensor, self.kind)
+        dtype, shape, strides, kind, _, offset = self
+        tensor = shared_empty(dtype, storage.device).data.set_(storage, offset, shape, strides)
+        if kind.conj or kind.neg:
+            private.set_bits(tensor, kind)
+        if requires_grad:
+            tensor.requires_grad = True
         return tensor
 
     def __str__(self) -> str:
         return describe(self.dtype, self.shape)
 
 
-def layout_of(tensor: Tensor) -> Layout:
-    offset = int(tensor.storage_offset())
-    kind = private.kind(tensor)
-    return Layout(tensor.dtype, tensor.shape, tensor.stride(), offset, kind, tensor.requires_grad)
+def layout_of(tensor: Tensor, kind: private.Kind | None = None) -> Layout:
+    return _new(
+        Layout,
+        (
+            tensor.dtype,
+            tensor.shape,
+            tensor.stride(),
+            kind or private.kind(tensor),
+            tensor.requires_grad,
+            tensor.storage_offset(),
+        ),
+    )
+
+
+def is_compact(tensor: Tensor) -> bool:
+    """Whether the elements fill a stretch of the storage, with no gap or overlap."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
 
 
 def describe(dtype: torch.dtype, shape: torch.Size) -> str:
@@ -45,7 +66,7 @@ def describe(dtype: torch.dtype, shape: torch.Size) -> str:
 
 
 def bytes_of(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return shared_empty(torch.uint8, storage.device).data.set_(storage)
 
 
 def copy_of(storage: UntypedStorage) -> UntypedStorage:

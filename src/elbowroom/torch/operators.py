@@ -6,6 +6,7 @@ opaque: it is never replayed, and may have written to any tensor that it was giv
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,6 +61,23 @@ _SAFE_ON_FLAGGED = names("""
 """With pointwise operators, those known not to ask for an input's writable pointer inside a
 parallel loop. PyTorch forbids that for a copy-on-write storage, so any other gets it unflagged."""
 
+MATMULS = names("mm addmm bmm baddbmm")
+
+_SELF_CONTAINED = MATMULS | names("sum native_layer_norm native_layer_norm_backward")
+"""With pointwise operators, those whose inner calls on real numbers need no dispatch key."""
+
+_SHAPE_READERS = names("""
+    empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_empty
+    new_empty_strided new_zeros new_ones new_full
+""")
+"""Never read the data of their first operand."""
+
+_MASK_MAKERS = names("""
+    bernoulli native_dropout eq ne lt le gt ge isnan isinf logical_not logical_and logical_or mul
+    div
+""")
+"""May give a mask. `packing.py` tells when."""
+
 _UNINITIALIZED = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 
 _AUTOCAST = ("AutocastCPU", "AutocastCUDA")
@@ -89,12 +107,25 @@ _IN_PLACE_TWINS = {
     torch.ops.aten.masked_scatter.default: torch.ops.aten.masked_scatter_.default,
 }
 
+_BINDINGS: dict[Operator, Callable[..., Any]] = {
+    getattr(getattr(torch.ops.aten, name), overload or "default"): getattr(torch, name)
+    for text in names("""
+        mm addmm bmm add.Tensor sub.Tensor mul.Tensor neg relu rsqrt sigmoid tanh t transpose.int
+        unsqueeze permute
+    """)
+    for name, _, overload in [text.partition(".")]
+}
+"""Public functions that call just that operator, in half the time that calling it takes."""
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False, slots=True)
 class Traits:
     operator: Operator
     name: str
     """Without namespace, overload or the underscore of an in-place variant."""
+    call: Callable[..., Any] = field(init=False)
+    numbers_matter: bool = field(init=False)
+    """The sizes of its results may depend on the numbers among its arguments."""
     view: bool = False
     """Touches no data and allocates nothing."""
     composite: bool = False
@@ -108,6 +139,9 @@ class Traits:
     """Arguments that are written in training, and that a replay replaces with scratch."""
     may_resize: bool = False
     returns_new: bool = True
+    returns_one: bool = False
+    lifts: bool = False
+    """Its operand was allocated just now, by no operator."""
     uninitialized: bool = False
     random: bool = False
     pointwise: bool = False
@@ -115,6 +149,9 @@ class Traits:
     on_detour: bool = False
     """`formulas.Detours` has to see it."""
     safe_on_flagged: bool = False
+    self_contained: bool = False
+    reads_shape: bool = False
+    makes_masks: bool = False
     in_place_twin: Operator = None
     """What `SCATTERING_NODES` call in its place when there is no mode."""
     inner_writes: bool = False
@@ -124,6 +161,10 @@ class Traits:
     unrepeatable_on: frozenset[str] = frozenset()
     arguments: dict[str, int] = field(default_factory=dict)
     defaults: tuple[Any, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.call = _BINDINGS.get(self.operator) or private.entry(self.operator)
+        self.numbers_matter = not self.pointwise and (self.returns_new or self.may_resize)
 
     def argument(self, name: str, args: Any, kwargs: Any) -> Any:
         """The value of a named argument in a call; None if the operator has no such argument."""
@@ -146,14 +187,14 @@ class Traits:
         return device.type not in self.unrepeatable_on
 
 
-_known: dict[int, Traits] = {}
+KNOWN: dict[int, Traits] = {}
 """By `id`, since hashing an operator runs Python code. `Traits.operator` keeps the id taken."""
 
 
 def traits_of(operator: Operator) -> Traits:
-    found = _known.get(id(operator))
+    found = KNOWN.get(id(operator))
     if found is None:
-        found = _known[id(operator)] = _describe(operator)
+        found = KNOWN[id(operator)] = _describe(operator)
     return found
 
 
@@ -217,8 +258,13 @@ def _describe(operator: Operator) -> Traits:
         statistics=statistics,
         may_resize=resizing or any(argument.is_out for argument in schema.arguments),
         returns_new=any(r.alias_info is None and "Tensor" in str(r.type) for r in schema.returns),
+        returns_one=[str(result.type) for result in schema.returns] == ["Tensor"],
+        lifts=name == "lift_fresh",
         safe_on_flagged=torch.Tag.pointwise in tags or name in _SAFE_ON_FLAGGED,
         on_detour=twin is not None or name in _ON_DETOUR,
+        self_contained=name in _SELF_CONTAINED,
+        reads_shape=name in _SHAPE_READERS,
+        makes_masks=name in _MASK_MAKERS and not any(a.is_out for a in schema.arguments),
         in_place_twin=twin,
         uninitialized=name in _UNINITIALIZED,
         random=torch.Tag.nondeterministic_seeded in tags or "generator" in arguments,

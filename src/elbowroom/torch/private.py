@@ -8,15 +8,18 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
+from functools import cache, partial
+from operator import attrgetter
 from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -31,6 +34,7 @@ backward_id: Callable[[], int] = _C._current_graph_task_id
 """The backward pass that this thread is running, or -1."""
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 modes_below: Callable[[], int] = _C._len_torch_dispatch_stack
+has_storage: Callable[[Tensor], bool] = _C._has_storage
 is_flagged: Callable[[Tensor], bool] = _C._is_cow_tensor
 
 
@@ -56,10 +60,11 @@ _DENSE_KEYS = {"CPU", "CUDA", "ADInplaceOrView", "Conjugate", "Negative", "Named
     feature + device for feature in ("Autograd", "Autocast") for device in ("CPU", "CUDA")
 }
 _kinds: dict[int, Kind] = {}
+_dispatch_keys = _C._dispatch_keys
 
 
 def kind(tensor: Tensor) -> Kind:
-    keys = _C._dispatch_keys(tensor)
+    keys = _dispatch_keys(tensor)
     found = _kinds.get(keys.raw_repr())
     if found is None:
         names = set(str(keys).removeprefix("DispatchKeySet(").removesuffix(")").split(", "))
@@ -88,19 +93,35 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
     return []
 
 
+flag_ours: Callable[[Tensor], object] = _C.TensorBase._lazy_clone
+"""As `flag`, for a storage that is known to come from PyTorch's allocator."""
+
+
 def flag(tensor: Tensor) -> bool:
     """Mark a storage copy-on-write. With the clone gone at once, nothing will ever be copied."""
     try:
-        torch._lazy_clone(tensor)
+        flag_ours(tensor)
     except RuntimeError:  # memory that PyTorch's allocator does not own
         return False
     return True
 
 
 def unflag(storage: UntypedStorage) -> None:
-    # PyTorch raises if a thread that has no mode resized the storage while it was flagged.
-    with suppress(RuntimeError):
+    try:
         storage.data_ptr()
+    except RuntimeError:  # a thread that has no mode resized the storage while it was flagged
+        return
+
+
+address: Callable[[Tensor], int] = _C._data_address
+"""Where a tensor's storage starts. Unlike `data_ptr`, it leaves the flag alone."""
+
+
+@cache
+def shared_empty(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor with no elements. Its `.data` is a new one, made quickly. Never resize either."""
+    with no_modes(), torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)
 
 
 def holders(storage: UntypedStorage) -> int:
@@ -108,20 +129,40 @@ def holders(storage: UntypedStorage) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
-def version(tensor: Tensor) -> int:
-    return tensor._version
+version: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def with_version_of(owner: Tensor, data: Tensor) -> Tensor:
     """A tensor with the storage and layout of `data` that shares the version counter of `owner`."""
-    with _C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
+    with _C._ForceDispatchKeyGuard(_DEFAULT_INCLUDE, _VIEWS_ONLY):
         tensor = owner.detach()
-    tensor.data = data
+        tensor.data = data
     return tensor
 
 
+def hollow(tensor: Tensor) -> None:
+    """Leave a tensor its version counter, and no data."""
+    with _C._ForceDispatchKeyGuard(_DEFAULT_INCLUDE, _VIEWS_ONLY):
+        tensor.data = shared_empty(tensor.dtype, tensor.device)
+
+
 def base(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
+    found = tensor._base
+    return tensor if found is None else found
+
+
+def hooks_ever() -> int:
+    """How many hooks have been registered in this process: on tensors, nodes or modules."""
+    return RemovableHandle.next_id
+
+
+def has_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def is_custom(node: Any) -> bool:
+    """Whether a backward node is that of a custom function, in Python or C++."""
+    return isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"
 
 
 def node_number(tensor: Tensor) -> int:
@@ -188,6 +229,11 @@ def schema(operator: Operator) -> Any:
     return operator._schema if isinstance(operator, torch._ops.OpOverload) else None
 
 
+def entry(operator: Operator) -> Callable[..., Any]:
+    """Calls the operator with one Python frame less."""
+    return operator._op if type(operator) is torch._ops.OpOverload else operator
+
+
 def has_kernel(operator: Operator, key: str) -> bool:
     name = operator.name()
     return bool(
@@ -220,6 +266,8 @@ _LAZY_BITS = _keys("Conjugate", "Negative", "ZeroTensor")
 _VERSIONS = _keys("ADInplaceOrView")
 _DEFAULT_INCLUDE = _keys("BackendSelect", "ADInplaceOrView")
 _BACKEND_ONLY = _ABOVE_MODES - _LAZY_BITS
+_VIEWS_ONLY = _ABOVE_MODES - _VERSIONS
+"""With the conjugate key on, even assigning to `.data` makes a resolved copy."""
 
 
 def backend_only() -> Any:
@@ -251,6 +299,7 @@ def as_without_mode(versions: bool, autocast: tuple[str, ...]) -> Any:
 class Setting(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], object]
+    not_for_matmul: bool = False
 
 
 def _switch(name: str) -> Setting:
@@ -258,6 +307,7 @@ def _switch(name: str) -> Setting:
     return Setting(
         getattr(_C, f"_get_{name}"),
         lambda value: setter(*value) if isinstance(value, tuple) else setter(value),
+        name.startswith(("nnpack", "cudnn", "linalg")),
     )
 
 
@@ -265,13 +315,25 @@ def _precision(backend: str, operator: str) -> Setting:
     return Setting(
         partial(_C._get_fp32_precision_getter, backend, operator),
         partial(_C._set_fp32_precision_setter, backend, operator),
+        operator != "matmul",
     )
 
 
-DETERMINISM = Setting(
-    lambda: (_C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()),
-    lambda pair: _C._set_deterministic_algorithms(pair[0], warn_only=pair[1]),
-)
+GRAD_MODE = Setting(torch.is_grad_enabled, _C._set_grad_enabled)
+DETERMINISM = [
+    Setting(
+        _C._get_deterministic_algorithms,
+        lambda on: _C._set_deterministic_algorithms(
+            on, warn_only=_C._get_deterministic_algorithms_warn_only()
+        ),
+    ),
+    Setting(
+        _C._get_deterministic_algorithms_warn_only,
+        lambda on: _C._set_deterministic_algorithms(
+            _C._get_deterministic_algorithms(), warn_only=on
+        ),
+    ),
+]
 LIBRARY_SETTINGS = {
     "cpu": [
         *map(_switch, ("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled")),
@@ -305,6 +367,30 @@ class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return True
 
 
+class Tripwire(TorchFunctionMode):
+    """Notices any call to PyTorch from Python. Kernels and backward formulas pass it by."""
+
+    def trip(self) -> None:
+        raise NotImplementedError
+
+    @never_compiled
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.trip()
+        return func(*args, **(kwargs or {}))
+
+
+def trip_wires() -> None:
+    """For calls that no torch function mode hears of."""
+    if _C._is_torch_function_mode_enabled():
+        for index in range(_C._len_torch_function_stack()):
+            if isinstance(mode := _C._get_function_stack_at(index), Tripwire):
+                mode.trip()
+
+
+def can_lay_wires() -> bool:
+    return not _C._is_torch_function_all_disabled()
+
+
 def _restack_modes(change: Callable[[list[Any]], list[Any]]) -> None:
     stack = [_C._pop_torch_dispatch_stack(None) for _ in range(modes_below())]
     for mode in change(stack[::-1]):
@@ -319,6 +405,10 @@ def our_mode() -> Any:
 
 def install_mode(mode: Mode) -> None:
     _restack_modes(lambda stack: [mode, *stack])
+
+
+def reinstall_mode(mode: Mode) -> None:
+    _restack_modes(lambda stack: [mode, *(other for other in stack if other is not mode)])
 
 
 def remove_mode() -> None:

@@ -9,25 +9,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
+from types import FrameType
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from elbowroom.core.errors import BadValue
 from elbowroom.planning.accounts import Account, Threshold
+from elbowroom.planning.routines import Routines
 from elbowroom.planning.terms import Terms
 from elbowroom.planning.values import Need
 from elbowroom.report.record import Report
 from elbowroom.torch import forecast, private, randomness, targets, wrappers
 from elbowroom.torch.calls import Call
-from elbowroom.torch.engine import Engine
-from elbowroom.torch.formulas import Detours
+from elbowroom.torch.formulas import Detours, nodes_below
 from elbowroom.torch.handles import Handle
-from elbowroom.torch.operators import traits_of
+from elbowroom.torch.learner import Learner
+from elbowroom.torch.operators import KNOWN, traits_of
 from elbowroom.torch.private import never_compiled
 from elbowroom.torch.recorder import kernel
+from elbowroom.torch.scripted.forward import DIFFERS
+from elbowroom.torch.scripted.tripwire import Tripwire
 from elbowroom.torch.targets import CPU
 
 
@@ -37,7 +41,7 @@ class Block:
 
     session: Session
     terms: Terms
-    engine: Engine
+    engine: Learner
     account: Account
 
     def report(self) -> Report:
@@ -67,12 +71,15 @@ class Session(private.Mode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.blocks: list[Block] = []
-        self._engines: WeakValueDictionary[torch.device, Engine] = WeakValueDictionary()
+        self._engines: WeakValueDictionary[torch.device, Learner] = WeakValueDictionary()
         """Kept alive by their blocks and handles."""
-        self._active: dict[torch.device, Engine] = {}
+        self._active: dict[torch.device, Learner] = {}
+        self._only: Learner | None = None
+        """The engine of the one block that is open. Only then can a step run by a script."""
         self._last_node = -1
         self._hooks_suspended = False
         self._detours = Detours()
+        self._traces_backward = False
 
     @never_compiled
     def open(self, terms: Terms) -> Block:
@@ -130,8 +137,39 @@ class Session(private.Mode):
         if engine:
             engine.after_resize(storage)
 
-    def during_backward(self, roots: Any) -> Any:
-        return self._detours.during_backward(roots)
+    @contextmanager
+    def during_backward(self, roots: Any, args: Any, kwargs: Any) -> Iterator[None]:
+        """`args` and `kwargs` are what else the autograd engine is given."""
+        engine = self.blocks[-1].engine if self.blocks and private.backward_id() == -1 else None
+        given, keeps_graph, builds_graph, inputs = args[:4]
+        ordinary = not (builds_graph or inputs) and kwargs.get("accumulate_grad")
+        alone = len(self._active) == private.modes_below() == 1 and private.can_lay_wires()
+        how = keeps_graph, bool(ordinary)
+        step = (
+            engine.begin_backward(roots, given, how, bool(ordinary and alone)) if engine else None
+        )
+        scope = self._detours.during_backward(roots)
+        if step is not None and engine is not None and engine.scripted is not None:
+            wire = Tripwire(self, self._detours, roots, engine.leave_script)
+            engine.scripted.on_surprise, scope = wire.trip, wire.laid()
+        elif step is not None and step.tracer is not None:
+            self._traces_backward = True
+            if any(map(private.is_custom, nodes_below(roots))):
+                step.foreseeable = False
+        failed = True
+        try:
+            with scope:
+                yield
+            failed = False
+        finally:
+            if engine is not None and step is not None:
+                self._traces_backward = False
+                engine.end_backward(step, failed)
+
+    def expect_hook(self) -> None:
+        for engine in self._active.values():
+            if engine.following is not None:
+                engine.following.foreseeable = False
 
     def suspend_hooks(self) -> None:
         if private.remove_hooks((self._pack, _unpack)):
@@ -145,7 +183,7 @@ class Session(private.Mode):
 
     def allocating(self, device_name: str, need: Need) -> None:
         device = targets.resolve(device_name)
-        if engine := self._active.get(device) or self._discover(device):
+        if engine := self._engine_for(device):
             engine.before_allocation(need)
 
     def allocated(self, tensor: Tensor) -> None:
@@ -157,31 +195,53 @@ class Session(private.Mode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         self._last_node = private.next_node_number()
-        traits = traits_of(func)
+        traits = KNOWN.get(id(func)) or traits_of(func)
         kwargs = kwargs or {}
         with private.no_torch_function():
             # What lies below this mode is PyTorch's own tracing, on tensors with no data.
             if traits.view or private.modes_below():
-                return func(*args, **kwargs)
-            if any([kind is not Tensor for kind in types]) and traits.arguments:
+                return traits.call(*args, **kwargs)
+            if (engine := self._only) is not None and engine.scripted is not None:
+                with engine.lock:
+                    if (step := engine.scripted) is not None:
+                        returned = step.operator(func, args, kwargs)
+                        if returned is not DIFFERS:
+                            return returned
+            if types and any([kind is not Tensor for kind in types]) and traits.arguments:
                 return NotImplemented  # the subclass will call operators on what it wraps
             call = Call(traits, args, kwargs)
             if traits.composite and call.dense:
                 with private.pushed(self), private.as_without_mode(False, ()):
                     return private.decompose(func, args, kwargs)
+            if self._traces_backward:
+                self._notice_caller(sys._getframe().f_back)
             if traits.on_detour:
                 return self._detours.run(call, sys._getframe().f_back, self._run)
             return self._run(call)
 
+    def _notice_caller(self, caller: FrameType | None) -> None:
+        """What Python does during one backward says nothing about the next."""
+        if caller is not None and caller.f_code is not private.RUN_BACKWARD:
+            self.expect_hook()
+
     def _run(self, call: Call) -> Any:
         device = call.device() or CPU
-        engine = self._active.get(device) or self._discover(device)
+        engine = self._engine_for(device)
         return engine.dispatch(call) if engine else kernel(call, call.args, call.kwargs)
 
     @never_compiled
     def _pack(self, tensor: Tensor) -> Handle:
         with private.no_torch_function():
+            if (engine := self._only) is not None and engine.scripted is not None:
+                with engine.lock:
+                    if (step := engine.scripted) and (handle := step.pack(tensor)):
+                        return handle
             dense = private.kind(tensor).dense
+            engine = self._engine_for(tensor.device) if dense else None
+            if engine and not all([account.enforced for account in engine.accounts]):
+                engine.enforce()
+            if engine and (handle := engine.pack_by_script(tensor)):
+                return handle
             frame = sys._getframe().f_back
             caller = frame.f_code if frame else None
             by_function = caller is private.FUNCTION_APPLY
@@ -195,9 +255,7 @@ class Session(private.Mode):
             handle = Handle(tensor, original)
             if not dense:
                 self.note("sparse, nested and subclass tensors were saved, and were kept")
-            elif engine := self._active.get(tensor.device) or self._discover(tensor.device):
-                if not all([account.enforced for account in engine.accounts]):
-                    engine.enforce()
+            elif engine:
                 # A Python backward can tell a rebuilt tensor by its lost type and attributes.
                 special = by_function and (type(tensor) is not Tensor or bool(vars(tensor)))
                 engine.pack(handle, evictable=not special)
@@ -215,15 +273,19 @@ class Session(private.Mode):
             or private.made_by_saver(tensor)
         )
 
-    def _attach(self, terms: Terms, device: torch.device, certain: bool) -> tuple[Engine, Account]:
+    def _attach(self, terms: Terms, device: torch.device, certain: bool) -> tuple[Learner, Account]:
         engine = self._engines.get(device)
         if engine is None or engine.spent:
-            engine = self._engines[device] = Engine(device)
+            engine = self._engines[device] = Learner(device)
         account = targets.open_account(terms, device)
         account.enforced = certain
+        engine.routines[account] = _routines.setdefault(terms, {}).setdefault(device, Routines())
         return engine, account
 
-    def _discover(self, device: torch.device) -> Engine | None:
+    def _engine_for(self, device: torch.device) -> Learner | None:
+        return self._active.get(device) or self._discover(device)
+
+    def _discover(self, device: torch.device) -> Learner | None:
         """Move the blocks that named no device to the first accelerator that is used."""
         if device.type in ("cpu", "meta"):
             return None
@@ -240,19 +302,31 @@ class Session(private.Mode):
 
     def _refresh(self) -> None:
         self._active = {block.engine.device: block.engine for block in self.blocks}
+        only = self.blocks[0].engine if len(self.blocks) == 1 else None
+        if self._only is not None and self._only is not only:
+            self._only.leave_script()
+        self._only = only
 
 
 @never_compiled
 def _unpack(handle: Handle) -> Tensor:
     with private.no_torch_function():
-        handle.check_version()
-        engine: Engine | None = handle.graph and handle.graph.engine
-        return engine.unpack(handle) if engine else handle.tensor
+        if private.version(handle.tensor) != handle.version:
+            raise handle.modified()
+        if handle.graph is None:
+            return handle.tensor
+        engine: Learner = handle.graph.engine
+        with engine.lock:
+            if (step := engine.scripted) is not None and (tensor := step.load(handle)) is not None:
+                return tensor
+            return engine.unpack(handle)
 
 
 _warm_up = cache(forecast.warm_up)
 _local = threading.local()
 _sessions: WeakSet[Session] = WeakSet()
+_routines: WeakKeyDictionary[Terms, dict[torch.device, Routines]] = WeakKeyDictionary()
+"""Apart from the terms, since they mean nothing to a copy in another process."""
 
 
 def current() -> Session:

@@ -20,11 +20,10 @@ from elbowroom.planning.values import Need, Value
 from elbowroom.report.reasons import Reason
 from elbowroom.torch import private
 from elbowroom.torch.cells import Cell, Cells
-from elbowroom.torch.fingerprints import fingerprint, matches
+from elbowroom.torch.fingerprints import MOST_TO_READ, fingerprint, matches
+from elbowroom.torch.handles import release
 from elbowroom.torch.layouts import bytes_of, copy_of
 
-_MOST_TO_READ = 256 << 20
-"""Larger storages, such as a whole data set, are fingerprinted only if there is no other guard."""
 _MOST_TO_DOUBT = 32 << 20
 _LARGE = 1 << 20
 _SMALL = 64 << 10
@@ -41,9 +40,13 @@ class WatchedPool(BudgetedPool):
         self.cells.sweep()
         return super().make_room(need, last_try)
 
-    def count_eviction(self) -> None:
+    def offers(self, need: Need) -> bool:
         self.cells.sweep()
-        super().count_eviction()
+        return super().offers(need)
+
+    def count_eviction(self, value: Value) -> None:
+        self.cells.sweep()
+        super().count_eviction(value)
 
     def arm(self, cell: Cell, tensor: Tensor) -> bool:
         """Start to guard a storage that a recipe is to read. False if that cannot be done."""
@@ -64,7 +67,7 @@ class WatchedPool(BudgetedPool):
             return False
         cell.doubted = tensor.is_cpu and not cell.parameter and cell.nbytes <= _MOST_TO_DOUBT
         if cell.fingerprint is None and (cell.exposed or cell.doubted):
-            cell.fingerprint = fingerprint(storage)
+            cell.fingerprint = fingerprint(bytes_of(storage))
         return True
 
     def new_step(self) -> None:
@@ -83,11 +86,6 @@ class WatchedPool(BudgetedPool):
         if cell.fingerprint is None or not matches(tensor.untyped_storage(), cell.fingerprint):
             cell.exposed = cell.exposed or cell.flagged
             self.renew(cell, Reason.EXPOSED)
-
-    def reflag(self, storage: UntypedStorage) -> None:
-        """After a replay, whose kernel may have asked for a writable pointer only to read."""
-        if not private.is_flagged(tensor := bytes_of(storage)):
-            private.flag(tensor)
 
     def expose(self, cell: Cell, storage: UntypedStorage, for_good: bool = True) -> None:
         """The storage is going where we cannot follow, perhaps only to be read."""
@@ -131,10 +129,13 @@ class WatchedPool(BudgetedPool):
     def vouch(self, value: Value) -> None:
         self.check(value)
         cell = self.cells.home_of(value)
-        if cell is None or cell.fingerprint is not None or cell.nbytes > _MOST_TO_READ:
-            return
-        if cell.parameter or not self.isolate(value):
-            cell.fingerprint = fingerprint(value.home())
+        if cell and cell.fingerprint is None and (cell.parameter or not self.isolate(value)):
+            self.take_fingerprint(cell, value.home())
+
+    def take_fingerprint(self, cell: Cell, storage: UntypedStorage) -> None:
+        """So that a pointer that is taken later, only to read, does not lose the value."""
+        if cell.fingerprint is None and cell.nbytes <= MOST_TO_READ:
+            cell.fingerprint = fingerprint(bytes_of(storage))
 
     def isolate(self, value: Value) -> bool:
         cell, storage = self.cells.home_of(value), value.home()
@@ -143,13 +144,8 @@ class WatchedPool(BudgetedPool):
         if not cell.sealed:
             slot = value.slot()
             handles = [h for one in slot.handles if (h := one()) and h.slot is slot] if slot else []
-            tensors = [handle.let_go(storage) for handle in handles]
-            if private.holders(storage):
-                for handle, tensor in zip(handles, tensors, strict=True):
-                    handle.take_back(tensor())
-                return False
-            cell.sealed = True
-        return True
+            cell.sealed = release(handles, storage)
+        return cell.sealed
 
     def duplicate(self, data: UntypedStorage) -> UntypedStorage:
         copy = copy_of(data)
@@ -189,7 +185,7 @@ class WatchedPool(BudgetedPool):
     def _copy_if_rewritable(self, cell: Cell, storage: UntypedStorage) -> None:
         """Plain PyTorch lets the program overwrite an unsaved input, and any through `.data`."""
         value = cell.value
-        most = _SMALL if cell.parameter or cell.saved else _MOST_TO_READ
+        most = _SMALL if cell.parameter or cell.saved else MOST_TO_READ
         if not value.waiters or value.recipe is not None or cell.nbytes > most:
             return
         self.check(value)
@@ -207,7 +203,7 @@ class WatchedPool(BudgetedPool):
             if not fingerprinted:
                 self.renew(cell, Reason.EXPOSED)
                 return
-            cell.fingerprint = fingerprint(storage)
+            cell.fingerprint = fingerprint(bytes_of(storage))
         if cell.flagged:
             private.unflag(storage)
         cell.flagged = cell.sealed = False
@@ -216,4 +212,18 @@ class WatchedPool(BudgetedPool):
 
 def is_parameter(tensor: Tensor) -> bool:
     base = private.base(tensor)
-    return isinstance(base, Parameter) or (base.requires_grad and base.is_leaf)
+    return (base.requires_grad and base.is_leaf) or isinstance(base, Parameter)
+
+
+def set_flag_again(cell: Cell | None, tensor: Tensor) -> bool:
+    """True if it had been lifted: by us, or by a kernel that takes a pointer only to read."""
+    if cell is None or not cell.flagged or private.is_flagged(tensor):
+        return False
+    lazy = tensor.is_complex() or tensor.is_neg()  # cloning these would resolve them
+    return private.flag(bytes_of(tensor.untyped_storage()) if lazy else tensor)
+
+
+def lift_flags(cells: list[Cell | None]) -> None:
+    for cell in cells:
+        if cell is not None and cell.flagged and (storage := cell()) is not None:
+            private.unflag(storage)

@@ -15,7 +15,7 @@ from torch import Tensor
 from elbowroom.planning.values import Need
 from elbowroom.torch import convolutions
 from elbowroom.torch.calls import Call
-from elbowroom.torch.operators import names
+from elbowroom.torch.operators import MATMULS, names
 
 _SLACK = {"cpu": 24 << 10, "cuda": 2 << 20}
 _CUBLAS_WORKSPACE = 32 << 20
@@ -40,7 +40,6 @@ _WANT_CONTIGUOUS = names("""
     max_pool2d_with_indices_backward tril triu
 """)
 _REDUCTIONS = names("sum mean amax amin max min any all argmax argmin cumsum")
-_MATMULS = names("mm addmm bmm baddbmm")
 
 
 def slack(device: torch.device) -> int:
@@ -59,7 +58,7 @@ def _on_cuda(call: Call, made: list[Tensor]) -> tuple[int, int]:
     name = call.traits.name
     if call.traits.pointwise or name in _NONE or name in _ELEMENTWISE:
         return 0, 0
-    if name in _MATMULS:
+    if name in MATMULS:
         return 0, _CUBLAS_WORKSPACE + _matmul_copies(call)
     if name in _WANT_CONTIGUOUS or name in _REDUCTIONS:
         return 0, _contiguous_copies(call) + _bytes(made) // 8
@@ -83,7 +82,7 @@ def _on_cpu(call: Call, made: list[Tensor]) -> tuple[int, int]:
         return convolutions.workspace(call, made)
     # Kernels for 16-bit floats work on float32 copies.
     narrow = any(tensor.is_floating_point() and tensor.itemsize < 4 for tensor in tensors)
-    if name in _MATMULS:
+    if name in MATMULS:
         copies = _matmul_copies(call)
         return 0, copies + narrow * (2 * _bytes([*tensors, *made]) + threads * (1 << 20))
     if name in _WANT_CONTIGUOUS:

@@ -20,7 +20,8 @@ class Listener(Protocol):
     """The mode on the calling thread."""
 
     def resizing(self, storage: UntypedStorage, nbytes: int) -> Any: ...
-    def during_backward(self, roots: Any) -> Any: ...
+    def during_backward(self, roots: Any, args: Any, kwargs: Any) -> Any: ...
+    def expect_hook(self) -> None: ...
     def suspend_hooks(self) -> None: ...
     def resume_hooks(self) -> None: ...
     def allocating(self, device_name: str, need: Need) -> None: ...
@@ -55,16 +56,22 @@ def reset_after_fork() -> None:
     _undo.close()
 
 
+def _listener() -> Listener | None:
+    private.trip_wires()
+    listener: Listener | None = private.our_mode()
+    return listener
+
+
 def _wrap(current: Callable[[], Listener]) -> None:
     plain_resize = UntypedStorage.resize_
     plain_saved = getattr(BackwardCFunction, "saved_tensors").__get__  # noqa: B009
     plain_backward = getattr(*private.BACKWARD_ENTRY)
-    plain_state = torch.get_rng_state
+    plain_state, plain_retain = torch.get_rng_state, Tensor.retain_grad
 
     @private.never_compiled
     def resize_(storage: UntypedStorage, size: int) -> Any:
         """FSDP frees weights this way."""
-        listener: Listener | None = private.our_mode()
+        listener = _listener()
         if listener is None:
             if storage.device.type != "meta":
                 private.unflag(storage)  # another thread's block may have flagged it
@@ -76,7 +83,7 @@ def _wrap(current: Callable[[], Listener]) -> None:
     def get_rng_state() -> Tensor:
         """Checkpointing keeps one of these for each region, and no operator makes it."""
         state = plain_state()
-        if (listener := private.our_mode()) is not None:
+        if (listener := _listener()) is not None:
             listener.allocated(state)
         return state
 
@@ -90,14 +97,22 @@ def _wrap(current: Callable[[], Listener]) -> None:
             for tensor, handle in zip(plain_saved(context), private.packed(context), strict=True)
         )
 
+    @private.never_compiled
+    def retain_grad(tensor: Tensor) -> None:
+        """It changes what backward keeps, and leaves no other sign."""
+        if listener := _listener():
+            listener.expect_hook()
+        plain_retain(tensor)
+
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        listener: Listener | None = private.our_mode()
-        with listener.during_backward(roots) if listener else ExitStack():
+        listener = _listener()
+        with listener.during_backward(roots, args, kwargs) if listener else ExitStack():
             return plain_backward(roots, *args, **kwargs)
 
     _replace(private.BACKWARD_ENTRY[0], run_backward, private.BACKWARD_ENTRY[1])
     _replace(UntypedStorage, resize_)
     _wrap_hook_switches(current)
+    _replace(Tensor, retain_grad)
     _replace(torch, get_rng_state)
     _replace(BackwardCFunction, property(saved_tensors), "saved_tensors")
     for device_type, name in private.INDUCTOR_ALLOCATORS.items():
@@ -132,7 +147,7 @@ def _wrap_inductor(device_type: str, name: str) -> None:
 
     @private.never_compiled
     def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
-        listener: Listener | None = private.our_mode()
+        listener = _listener()
         if listener is None:
             return plain(shape, strides, dtype)
         last = sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])

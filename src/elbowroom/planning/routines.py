@@ -1,0 +1,147 @@
+"""Recognising a step that has run before.
+
+Each operator leaves a mark: a hash of its signature and of the values that it reads. A routine is
+the marks of one step. The second time that it runs it is traced, and from then on it has a plan.
+A step follows the plan for as long as its marks agree.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+from weakref import ref
+
+from elbowroom.planning.accounts import LEEWAY
+from elbowroom.planning.cues import Cues
+from elbowroom.planning.planner import Plan, make_plan
+from elbowroom.planning.schedule import Schedule
+from elbowroom.planning.tracer import Tracer
+from elbowroom.planning.values import Claim, Value
+
+_MOST_ROUTINES = 32
+_MOST_MARKS = 200_000
+_MOST_WASTED = 8
+_NEVER = 1 << 60
+_firsts = count(0, 1 << 32)
+
+
+@dataclass(eq=False)
+class Routine:
+    marks: list[int]
+    runs: int = 0
+    pressed: bool = False
+    """Room had to be made in its last run."""
+    plan: Plan | None = None
+    script: Any = None
+    """The framework's own record of its calls, if the plan has a schedule."""
+    trace_after: int = 1
+    """How many runs come before the one that is traced."""
+    patience: int = 1
+
+    @property
+    def schedule(self) -> Schedule:
+        schedule = self.plan.schedule if self.plan else None
+        assert schedule is not None
+        return schedule
+
+    def trace_again(self) -> None:
+        """The plan no longer serves. If the next does no better, the wait for a third is longer."""
+        if self.trace_after == _NEVER:
+            self.trace_after = self.runs + self.patience - 1
+            self.patience *= 4
+
+
+class Routines:
+    """What one budget has learnt. It holds no tensor."""
+
+    def __init__(self) -> None:
+        self.known: tuple[Routine, ...] = ()
+        """The latest first."""
+        self.wasted = 0
+        """Plans made, less steps that followed one. Shapes that seldom recur must not all pay."""
+
+    def remember(self, routine: Routine) -> None:
+        kept, marks = [routine], len(routine.marks)
+        for other in self.known:
+            if other is not routine and (marks := marks + len(other.marks)) <= _MOST_MARKS:
+                kept.append(other)
+        self.known = tuple(kept[:_MOST_ROUTINES])
+
+    def wants_trace(self, routine: Routine) -> bool:
+        return routine.runs >= routine.trace_after + self.wasted
+
+
+class Follower:
+    """Compares one running step with the known routines."""
+
+    def __init__(self, routines: Routines, is_released: Callable[[Value], bool]) -> None:
+        self.first = next(_firsts)
+        """Values and handles of this step are numbered from here."""
+        self.values: list[ref[Value]] = []
+        self.marks: list[int] = []
+        self.tick = 0
+        self.pressed = False
+        self.recompute_cost = 0.0
+        self.plan: Plan | None = None
+        self.left: Routine | None = None
+        """The routine whose script the step had to leave."""
+        self.tracer: Tracer | None = None
+        self._routines, self._candidates = routines, routines.known
+        self._cues: Cues | None = None
+        if wanted := [one for one in self._candidates if routines.wants_trace(one)]:
+            asks = any([one.pressed for one in wanted])
+            self.tracer = Tracer(self.first, is_released if asks else None)
+        self._choose()
+
+    def number(self, value: Value) -> None:
+        value.number = self.first + len(self.values)
+        self.values.append(ref(value))
+
+    def mark(self, mark: int) -> None:
+        index, candidates = len(self.marks), self._candidates
+        self.marks.append(mark)
+        if candidates and (len(candidates) > 1 or candidates[0].marks[index] != mark):
+            self._candidates = tuple([one for one in candidates if one.marks[index] == mark])
+            if len(self._candidates) < len(candidates):
+                self._choose()
+
+    def skip(self, marks: list[int]) -> None:
+        """The step has come this far by a script."""
+        self.marks = marks
+        self._candidates = tuple([r for r in self._candidates if r.marks[: len(marks)] == marks])
+        self.tracer = None
+        self._choose()
+
+    def next_victim(self) -> Claim | None:
+        self.pressed = True
+        return self._cues.take(self.tick, self.values) if self._cues else None
+
+    def finish(self, kept_to_script: bool, script: Any = None) -> None:
+        """The step's backward has ended. A traced step gives its script, if it can have one."""
+        routines = self._routines
+        routine = self._candidates[0] if self._candidates else Routine(self.marks)
+        routine.runs += 1
+        routine.pressed = self.pressed
+        if self.tracer is not None:
+            if self.tracer.sees_releases or not self.pressed:
+                plan = make_plan(self.tracer.finish(), scripted=script is not None)
+                routine.plan, routine.trace_after = plan, _NEVER
+                routine.script = plan.schedule and script
+                routines.wasted = min(routines.wasted + 1, _MOST_WASTED)
+        elif routine.plan is not None:
+            routines.wasted = max(routines.wasted - 1, 0)
+            drift = abs(self.recompute_cost - routine.plan.recompute_cost)
+            if not kept_to_script and (routine.script or drift > LEEWAY * routine.plan.step_cost):
+                routine.trace_again()
+                if routine is self.left:
+                    routine.script = None
+        routines.remember(routine)
+
+    def _choose(self) -> None:
+        if not any(map(self._routines.wants_trace, self._candidates)):
+            self.tracer = None
+        plan = next((one.plan for one in self._candidates if one.plan is not None), None)
+        if plan is not self.plan:
+            self.plan, self._cues = plan, Cues(plan.cues) if plan else None

@@ -1,0 +1,220 @@
+"""The engine's own pool, ceiling and policy, run on a trace in place of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any
+from weakref import ref
+
+from elbowroom.core.errors import BudgetExceeded, CannotRecompute
+from elbowroom.planning.accounts import Account, Ceiling
+from elbowroom.planning.budgeted import BudgetedPool
+from elbowroom.planning.cues import Cue, Cues
+from elbowroom.planning.gauges import TensorBytes
+from elbowroom.planning.trace import Drop, Load, Op, Release, Save, Trace
+from elbowroom.planning.values import Claim, Packing, Recipe, Slot, Value, nothing
+from elbowroom.report.reasons import Reason
+from elbowroom.report.refusal import Kept
+
+_FOR_GOOD = 1 << 60
+
+
+@dataclass
+class Outcome:
+    cost: float = inf
+    """Modelled seconds of recomputing and packing. Infinite if the step does not fit."""
+    peak: int = 0
+    doubt: int = 0
+    """The most by which a cautious estimate of a workspace did not fit."""
+    cues: list[Cue] = field(default_factory=list)
+    """The evictions, in order. Given back as cues, they lead to the same outcome."""
+
+
+def simulate(trace: Trace, room: int, cues: Iterable[Cue] = ()) -> Outcome:
+    """Play a step within `room` bytes. Where the cues name no victim, the online policy does."""
+    return Simulation(trace, room, cues).play()
+
+
+class Data:
+    """Stands for a storage: its bytes count for as long as it lives."""
+
+    __slots__ = ("__weakref__", "gauge", "nbytes")
+
+    def __init__(self, gauge: TensorBytes, nbytes: int) -> None:
+        self.gauge, self.nbytes = gauge, nbytes
+        gauge.add(nbytes)
+
+    def __del__(self) -> None:
+        self.gauge.level -= self.nbytes
+
+
+class Simulation(BudgetedPool):
+    def __init__(self, trace: Trace, room: int, cues: Iterable[Cue] = ()) -> None:
+        super().__init__()
+        self.trace, self.room, self.tick = trace, room, 0
+        self.gauge = gauge = TensorBytes()
+        gauge.counts_pages = trace.counts_pages
+        self._ceiling = Ceiling(gauge, room)
+        self.accounts.append(Account("cpu", [self._ceiling], gauge, trace.min_size))
+        self.update_accounts()
+        self._cues = Cues(cues)
+        count = max(trace.sizes, default=0) + 1
+        self.values: list[Callable[[], Value | None]] = [nothing] * count
+        self._program: dict[int, tuple[Value, Data]] = {}
+        self._node: dict[int, Data] = {}
+        """What the running backward node has loaded, by handle."""
+        self.handles: dict[int, tuple[Value, Slot | Data, int]] = {}
+        self._idle_since: dict[int, int] = {}
+        self._absent: dict[int, int] = {}
+        """For each evicted value, its place among the outcome's cues."""
+        self._outcome = Outcome(0.0)
+        self._other = self._clock = 0
+        self._node_has_run = self.in_backward = False
+
+    def play(self) -> Outcome:
+        actions: dict[type, Callable[[Any], None]] = {
+            Op: self.operator,
+            Save: self.keep,
+            Release: self.release,
+            Load: self.load,
+            Drop: self.drop,
+        }
+        try:
+            for event in self.trace.events[: self.trace.turn]:
+                actions[type(event)](event)
+            self.begin_backward()
+            for event in self.trace.events[self.trace.turn :]:
+                actions[type(event)](event)
+            self._outcome.peak = max(self._ceiling.peak, self.gauge.high)
+            self._outcome.doubt = self._ceiling.doubt
+        except (BudgetExceeded, CannotRecompute):
+            return Outcome()
+        return self._outcome
+
+    def begin_backward(self) -> None:
+        self.in_backward = True
+
+    def allocate(self, nbytes: int) -> Data:
+        return Data(self.gauge, nbytes)
+
+    def next_victim(self) -> Claim | None:
+        return self._cues.take(self.tick, self.values) or super().next_victim()
+
+    def count_eviction(self, value: Value) -> None:
+        self._absent[value.number] = len(self._outcome.cues)
+        since = self._idle_since.get(value.number, 0)
+        self._outcome.cues.append(Cue(value.number, min(since, self.tick), _FOR_GOOD))
+
+    def run(self, recipe: Recipe, inputs: list[Any]) -> list[Any]:
+        self.count_replay(recipe)
+        self._outcome.cost += recipe.cost
+        for value in recipe.inputs:
+            self._idle_since[value.number] = self.tick
+        sizes = recipe.call
+        if isinstance(recipe.call, Packing):
+            sizes = (recipe.need.certain - recipe.call.scratch,)
+        made = [self.allocate(nbytes) for nbytes in sizes]
+        return made + [inputs[index] for index in recipe.overwrites]
+
+    def house(self, value: Value, data: Any) -> None:
+        value.home = ref(data)
+        self._idle_since[value.number] = self.tick
+        if (index := self._absent.pop(value.number, None)) is not None:
+            cues = self._outcome.cues
+            cues[index] = cues[index]._replace(until=self.tick + 1)
+
+    def pack_data(self, value: Value, data: Any) -> Any:
+        if (packing := value.packing) is None or not self.fits(packing.nbytes + packing.scratch):
+            return None
+        self._outcome.cost += packing.pack_cost
+        return self.allocate(packing.nbytes)
+
+    def duplicate(self, data: Any) -> Any:
+        return self.allocate(data.nbytes)
+
+    def isolate(self, value: Value) -> bool:
+        return value.number not in self._program and value.home() not in self._node.values()
+
+    def check(self, value: Value) -> None:
+        """Nothing is written unseen here."""
+
+    vouch = check
+
+    def census(self, account: Account, pinned: bool) -> list[Kept]:
+        return []
+
+    def operator(self, op: Op) -> None:
+        self._set_other(op.other)
+        self.make_room(op.need)
+        self.count_operator(op.cost)
+        if self.in_backward:
+            self._node_has_run = True
+            return
+        inputs = tuple([self._known(number) for number in op.inputs])
+        outputs = [self._new(number) for number in op.made]
+        overwritten: dict[int, Value] = {}
+        for before, after in op.written:
+            old, data = self._program.pop(before, (None, None))
+            if old is not None:
+                self.preserve(old)
+            new = self._new(after, data)
+            if old is not None:
+                self.supersede(old, new)
+                if old in inputs:
+                    overwritten[inputs.index(old)] = new
+        self.tick += 1
+        if op.replay is not None:
+            outputs += [overwritten[index] for index in sorted(overwritten)]
+            self.position = self._clock = self._clock + 1
+            sizes = tuple([self.trace.sizes[number] for number in op.made])
+            Recipe(sizes, self._clock, inputs, outputs, op.replay, op.cost, (*sorted(overwritten),))
+            for value in outputs:
+                if packing := self.trace.packings.get(value.number):
+                    self.allow_packing(value, packing)
+                if (claim := value.claim()) is not None:
+                    self.victims.offer(claim)
+
+    def keep(self, event: Save) -> None:
+        value = self._known(event.value)
+        self.position = self._clock
+        kept = self.save(value) if value.recipe is not None else value.home()
+        self.handles[event.handle] = value, kept, self._clock
+
+    def release(self, event: Release) -> None:
+        self._program.pop(event.value, None)
+        self._idle_since[event.value] = self.tick
+
+    def load(self, event: Load) -> None:
+        if self._node_has_run:
+            self._node.clear()
+            self._node_has_run = False
+        self._set_other(event.other)
+        self.tick += 1
+        if event.handle in self.handles:
+            value, kept, self.position = self.handles[event.handle]
+            if isinstance(kept, Slot):
+                value = kept.claim.value
+                self._node[event.handle] = self.restore(kept.claim)
+            self._idle_since[value.number] = self.tick
+
+    def drop(self, event: Drop) -> None:
+        self.handles.pop(event.handle, None)
+        self._node.pop(event.handle, None)
+
+    def _set_other(self, nbytes: int) -> None:
+        self.gauge.level += nbytes - self._other
+        self._other = nbytes
+
+    def _known(self, number: int) -> Value:
+        value = self.values[number]()
+        return value if value is not None and value.home() is not None else self._new(number)
+
+    def _new(self, number: int, data: Data | None = None) -> Value:
+        nbytes = self.trace.sizes[number]
+        data = data or self.allocate(nbytes)
+        value = Value(nbytes, Reason.EXISTING, ref(data))
+        value.number, self.values[number] = number, ref(value)
+        self._program[number] = value, data
+        return value

@@ -1,0 +1,84 @@
+"""A step, from its first operator to the end of its backward, as a list of events.
+
+Values and handles are numbered in the order in which the step first meets them. Bytes that
+no numbered value holds, such as gradients, are given as `other`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from elbowroom.planning.values import Need, Packing
+
+
+class Op(NamedTuple):
+    """An operator runs. A value that is first met among `inputs` was made by no operator."""
+
+    need: Need
+    cost: float
+    other: int
+    inputs: tuple[int, ...] = ()
+    made: tuple[int, ...] = ()
+    written: tuple[tuple[int, int], ...] = ()
+    """For each storage that it overwrites, the value before and the value after."""
+    replay: Need | None = None
+    """What running it again needs. None if that cannot be done."""
+
+
+class Save(NamedTuple):
+    handle: int
+    value: int
+
+
+class Release(NamedTuple):
+    """The program has let go of a value. Only handles can keep it now."""
+
+    value: int
+
+
+class Load(NamedTuple):
+    """Backward unpacks a handle, and holds its value until the node has ended."""
+
+    handle: int
+    other: int
+
+
+class Drop(NamedTuple):
+    """Autograd has let go of a handle."""
+
+    handle: int
+
+
+Event = Op | Save | Release | Load | Drop
+
+
+class Stretch(NamedTuple):
+    """Backward's work from one load up to the next. The first comes before any load."""
+
+    handle: int
+    made: int
+    """The bytes that backward has made and still holds, as it begins."""
+    need: Need | None
+    """The most that it adds to those. None if it runs no operator."""
+    cost: float
+
+
+@dataclass
+class Trace:
+    events: list[Event] = field(default_factory=list)
+    turn: int = 0
+    """The index of backward's first event."""
+    sizes: dict[int, int] = field(default_factory=dict)
+    """The bytes of each value that count against the budget."""
+    packings: dict[int, Packing] = field(default_factory=dict)
+    room: int | None = None
+    """The bytes that the ceilings left for tensors, if they ever pressed."""
+    counts_pages: bool = False
+    min_size: int = 0
+    legs: list[Stretch] = field(default_factory=list)
+
+    @property
+    def cost(self) -> float:
+        """Modelled seconds of the step, with nothing recomputed."""
+        return sum([event.cost for event in self.events if type(event) is Op])
