@@ -5,13 +5,20 @@ from statistics import median
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import elbowroom as er
 from elbowroom.torch.meter import allocator_peak
 
-LAYERS, ROUNDS = 200, 21
+LAYERS, ROUNDS = 200, 31
 OPERATORS = 6 * LAYERS
 """Views aside: addmm and tanh forward; tanh_backward, two mm and a sum backward."""
+
+
+class Forwarding(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
@@ -22,10 +29,18 @@ if __name__ == "__main__":
         model(x).sum().backward()
         model.zero_grad()
 
+    def forwarding():
+        with Forwarding():
+            plain()
+
+    half = allocator_peak(plain) // 2
     steps = {
         "plain": plain,
-        "loose": er.budget(extra="1GB")(plain),
-        "half": er.budget(extra=allocator_peak(plain) // 2)(plain),
+        "a dispatch mode that does nothing": forwarding,
+        "loose, by script": er.budget(extra="1GB")(plain),
+        "half, by script": er.budget(extra=half)(plain),
+        "loose, first step": lambda: er.budget(extra="1GB")(plain)(),
+        "half, first step": lambda: er.budget(extra=half)(plain)(),
     }
     times = {name: [] for name in steps}
     for _ in range(ROUNDS):

@@ -1,6 +1,10 @@
-"""Chains of 1,000 and 10,000 layers, each in a tenth of its plain peak. Run: python depth.py"""
+"""Chains of 1,000 and 10,000 layers, each in a tenth of its plain peak. Run: python depth.py
+
+Bookkeeping memory is the peak of Python's own heap, as `tracemalloc` counts it.
+"""
 
 import time
+import tracemalloc
 from statistics import median
 
 import torch
@@ -13,6 +17,7 @@ ROUNDS = 3
 
 
 def chain(depth):
+    """The first step of a budget, the traced one, and one that follows the plan."""
     model = nn.Sequential(*(m for _ in range(depth) for m in (nn.Linear(16, 16), nn.Tanh())))
     for linear in model[::2]:
         nn.init.orthogonal_(linear.weight)
@@ -26,15 +31,19 @@ def chain(depth):
 
     plain_peak = allocator_peak(step)
     fit = er.budget(extra=plain_peak // 10)
-    peak = allocator_peak(fit(step))
-    same = all(map(torch.equal, step(), fit(step)()))
+    planned = fit(step)
+    planned()
+    traced = seconds(planned) / depth
+    peak = allocator_peak(planned)
+    same = all(map(torch.equal, step(), planned()))
     print(
         f"{depth:>6} layers: peak {peak / plain_peak:.1%} of plain, "
         f"{fit.report.recomputed_ops / (2 * depth):.2f} replays per operator, "
-        f"gradients {'identical' if same else 'DIFFERENT'}",
+        f"gradients {'identical' if same else 'DIFFERENT'}, "
+        f"{traced * 1e6:.0f} us per layer to trace and plan",
         flush=True,
     )
-    return fit(step)
+    return {"first step": lambda: er.budget(extra=plain_peak // 10)(step)(), "planned": planned}
 
 
 def seconds(step):
@@ -43,10 +52,24 @@ def seconds(step):
     return time.perf_counter() - start
 
 
+def heap(step):
+    tracemalloc.start()
+    try:
+        step()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    short, long = chain(1000), chain(10_000)
-    rounds = [(seconds(short) / 1000, seconds(long) / 10_000) for _ in range(ROUNDS)]
-    times = [f"{median(column) * 1e6:.0f} us" for column in zip(*rounds, strict=True)]
-    print(f"time per layer: {' and '.join(times)}, ratio {median(b / a for a, b in rounds):.2f}")
+    shorts, longs = chain(1000), chain(10_000)
+    for name, short in shorts.items():
+        rounds = [(seconds(short) / 1000, seconds(longs[name]) / 10_000) for _ in range(ROUNDS)]
+        times = " and ".join(f"{median(one) * 1e6:.0f} us" for one in zip(*rounds, strict=True))
+        heaps = heap(short) / 1000, heap(longs[name]) / 10_000
+        print(
+            f"{name}, per layer: {times}, ratio {median(b / a for a, b in rounds):.2f}; "
+            f"{heaps[0]:.0f} and {heaps[1]:.0f} bytes, ratio {heaps[1] / heaps[0]:.2f}"
+        )

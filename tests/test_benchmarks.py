@@ -2,24 +2,19 @@
 
 import gc
 import json
-import sys
-from pathlib import Path
 from xml.etree import ElementTree
-
-import pytest
-
-import elbowroom as er
-
-sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 
 import frontier
 import largest_batch
 import measure
 import peers
 import plot
+import pytest
 import results
 import workloads
 from results import Result, Run
+
+import elbowroom as er
 
 TINY = {
     "gpt2": {"width": 16, "tokens": 8},

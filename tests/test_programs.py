@@ -257,6 +257,11 @@ def execute(program, ending, scope):
     return bits(seen) | {"registers": registers, "errors": errors}, evictions
 
 
+@pytest.fixture(autouse=True)
+def packing_is_cheap(monkeypatch):
+    monkeypatch.setattr("elbowroom.torch.costs.passes", lambda *_: 1e-6)
+
+
 def test_programs():
     count = int(os.environ.get("PROGRAMS", 200))
     tally = dict.fromkeys(["programs", "evicted", "refused", "stopped"], 0)

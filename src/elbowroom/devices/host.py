@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import resource
 import sys
-from pathlib import Path
 
 import psutil
 
@@ -12,7 +12,6 @@ from elbowroom.devices import cgroups, malloc
 from elbowroom.planning.gauges import Polled
 
 _MIB = 1 << 20
-_STATUS = Path("/proc/self/status")
 
 
 def total() -> int:
@@ -32,10 +31,21 @@ def capacity() -> int:
 
 def resident_peak() -> int:
     """The kernel's high-water mark for this process. Reading it does not reset it."""
+    return _resident()[1]
+
+
+def _resident() -> tuple[int, int]:
+    """The resident size and its high-water mark. A tight budget asks at every operator."""
     if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return psutil.Process().memory_info().rss, peak
     # Here getrusage would never fall below the size of the process that started this one.
-    return int(_STATUS.read_bytes().partition(b"VmHWM:")[2].split(None, 1)[0]) * 1024
+    file = os.open("/proc/self/status", os.O_RDONLY)
+    try:
+        peak, _, _, level = os.read(file, 1 << 16).partition(b"VmHWM:")[2].split(None, 4)[:4]
+    finally:
+        os.close(file)
+    return int(level) * 1024, int(peak) * 1024
 
 
 class Resident(Polled):
@@ -49,13 +59,12 @@ class Resident(Polled):
 
     def __init__(self, limit: int | None = None) -> None:
         super().__init__()
-        self._process = psutil.Process()
-        if limit is not None and self._process.memory_info().rss > limit:
+        if limit is not None and _resident()[0] > limit:
             malloc.trim()
         self._mark = resident_peak()
 
     def read(self) -> tuple[int, int]:
-        level, mark = self._process.memory_info().rss, resident_peak()
+        level, mark = _resident()
         # A mark that moved shows a peak between two readings.
         peak, self._mark = max(level, mark if mark > self._mark else 0), mark
         return level, peak

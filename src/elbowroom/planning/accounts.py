@@ -17,6 +17,7 @@ from elbowroom.report.record import Report
 Evict = Callable[[int], int]
 
 _REFRESH_SECONDS = 0.1
+_CAPACITY_INTERVAL = 0.02
 _MOST_UNREUSED = 32 << 20
 LEEWAY = 0.02
 """The share of the room, or of the step's time, by which a plan may be out of date."""
@@ -137,6 +138,7 @@ class Capacity(Ceiling):
     def __init__(self, gauge: Gauge, read: Callable[[], int]) -> None:
         super().__init__(gauge, read())
         self._read, self._read_at = read, monotonic()
+        gauge.interval = _CAPACITY_INTERVAL
 
     def overshoot(self) -> None:
         super().overshoot()

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from math import inf
 from time import monotonic
 
 from elbowroom.planning.values import Need
-
-_POLL_SECONDS = 0.001
 
 
 class Gauge(ABC):
@@ -24,6 +23,8 @@ class Gauge(ABC):
     sees_workspaces = True
     stride = 0
     """Once room has to be made, make this much more: for gauges on which that is slow."""
+    interval = 0.001
+    """Seconds for which a reading serves, on a gauge that has to take readings."""
     high = 0
     """The highest level since this was last reset."""
 
@@ -80,7 +81,7 @@ class Polled(Gauge):
 
     def __init__(self) -> None:
         self._bound = 0
-        self._read_at = -_POLL_SECONDS
+        self._read_at = -inf
 
     @abstractmethod
     def read(self) -> tuple[int, int]:
@@ -95,7 +96,7 @@ class Polled(Gauge):
         return level
 
     def shortfall(self, size: int, nbytes: int) -> int:
-        if self._bound + nbytes > size or monotonic() - self._read_at > _POLL_SECONDS:
+        if self._bound + nbytes > size or monotonic() - self._read_at > self.interval:
             self.poll()
         return self._bound + nbytes - size
 

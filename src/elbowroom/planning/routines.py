@@ -17,6 +17,7 @@ from elbowroom.planning.accounts import LEEWAY
 from elbowroom.planning.cues import Cues
 from elbowroom.planning.planner import Plan, make_plan
 from elbowroom.planning.schedule import Schedule
+from elbowroom.planning.trace import Trace
 from elbowroom.planning.tracer import Tracer
 from elbowroom.planning.values import Claim, Value
 
@@ -31,6 +32,9 @@ _firsts = count(0, 1 << 32)
 class Routine:
     marks: list[int]
     runs: int = 0
+    last_run: int = 0
+    next_run: int = 0
+    """Steps of its budget: when it ran last, and when it will again if it keeps its period."""
     pressed: bool = False
     """Room had to be made in its last run."""
     plan: Plan | None = None
@@ -59,15 +63,25 @@ class Routines:
     def __init__(self) -> None:
         self.known: tuple[Routine, ...] = ()
         """The latest first."""
+        self.steps = 0
         self.wasted = 0
         """Plans made, less steps that followed one. Shapes that seldom recur must not all pay."""
+        self.on_trace: Callable[[Trace], None] | None = None
 
     def remember(self, routine: Routine) -> None:
+        period = self.steps - routine.last_run if routine.runs else 1
+        routine.runs, routine.last_run = routine.runs + 1, self.steps
+        routine.next_run = self.steps + period
+        self.steps += 1
         kept, marks = [routine], len(routine.marks)
         for other in self.known:
             if other is not routine and (marks := marks + len(other.marks)) <= _MOST_MARKS:
                 kept.append(other)
         self.known = tuple(kept[:_MOST_ROUTINES])
+
+    def expects_trace(self) -> bool:
+        """Whether the coming step is likely to be one that should be traced."""
+        return any([one.next_run == self.steps and self.wants_trace(one) for one in self.known])
 
     def wants_trace(self, routine: Routine) -> bool:
         return routine.runs >= routine.trace_after + self.wasted
@@ -122,11 +136,14 @@ class Follower:
         """The step's backward has ended. A traced step gives its script, if it can have one."""
         routines = self._routines
         routine = self._candidates[0] if self._candidates else Routine(self.marks)
-        routine.runs += 1
+        routines.remember(routine)
         routine.pressed = self.pressed
         if self.tracer is not None:
             if self.tracer.sees_releases or not self.pressed:
-                plan = make_plan(self.tracer.finish(), scripted=script is not None)
+                trace = self.tracer.finish()
+                if routines.on_trace is not None:
+                    routines.on_trace(trace)
+                plan = make_plan(trace, scripted=script is not None)
                 routine.plan, routine.trace_after = plan, _NEVER
                 routine.script = plan.schedule and script
                 routines.wasted = min(routines.wasted + 1, _MOST_WASTED)
@@ -137,7 +154,6 @@ class Follower:
                 routine.trace_again()
                 if routine is self.left:
                     routine.script = None
-        routines.remember(routine)
 
     def _choose(self) -> None:
         if not any(map(self._routines.wants_trace, self._candidates)):

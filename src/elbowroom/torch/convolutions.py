@@ -10,8 +10,6 @@ from elbowroom.torch.calls import Call
 
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _SCRATCH_PER_THREAD = 256 << 10
-_READ_IN_PLACE = 3
-"""oneDNN reads an image of up to this many channels without reordering it."""
 
 
 def workspace(call: Call, made: list[Tensor]) -> tuple[int, int]:
@@ -19,18 +17,23 @@ def workspace(call: Call, made: list[Tensor]) -> tuple[int, int]:
     backward = call.traits.name == "convolution_backward"
     source, weight = call.argument("input"), call.argument("weight")
     result = call.args[0] if backward else made[0]
-    stride, _, _, transposed, _, groups = geometry = [call.argument(name) for name in _GEOMETRY]
+    stride, padding, _, transposed, _, groups = geometry = [
+        call.argument(name) for name in _GEOMETRY
+    ]
     copies = sum(tensor.nbytes for tensor in call.tensors if not tensor.is_contiguous())
     threads = torch.get_num_threads()
     positions = (source if transposed else result).shape[2:].numel()
     unfolded = positions * weight.shape[1:].numel() * weight.itemsize
+    ordinary = groups == 1 and not transposed and source.dtype is torch.float32
     if not private.conv_backend(source, weight, None, *geometry).startswith("Mkldnn"):
+        pointwise = weight.shape[2:].numel() == max(stride) == 1 and not any(padding)
+        if pointwise and ordinary and source.dim() <= 4:  # the input is the matrix already
+            return 0, copies + threads * weight.nbytes
         # These unfold the whole batch into a matrix, one group at a time.
         return 0, 2 * (len(source) * unfolded + source.nbytes + result.nbytes) + copies
 
     # oneDNN works on copies whose channels are padded to whole vectors of 8 or 16.
     wants = call.argument("output_mask")
-    ordinary = groups == 1 and not transposed and source.dtype is torch.float32
     per_group = groups if groups < source.shape[1] else 1
 
     def peak(x: int, y: int, w: int, strided: bool, partial_sums: int) -> int:
@@ -43,12 +46,18 @@ def workspace(call: Call, made: list[Tensor]) -> tuple[int, int]:
     x, y = _padded(source, 16 * per_group), _padded(result, 16 * per_group)
     w = _round_up(len(weight), 16) * _round_up(weight.shape[1], 16) * weight.shape[2:].numel() * 4
     most = peak(x, y, w, max(stride) > 1, threads + 2) + copies + threads * _SCRATCH_PER_THREAD
+    most += w * (not source.is_contiguous())
     if not ordinary:
         most += (x + y) * (1 if source.itemsize >= 4 else 2) + threads * unfolded * groups
     least = 0
     if ordinary and source.is_contiguous() and weight.is_contiguous():
-        x = _padded(source, 8) * (source.shape[1] > _READ_IN_PLACE)
-        least = peak(x, _padded(result, 8), weight.nbytes, False, 1)
+        # Whether other numbers of channels are padded, or read in place, depends on the processor.
+        x = source.nbytes * (source.shape[1] % 8 == 0 and source.shape[1] > 8)
+        least = peak(x, result.nbytes, weight.nbytes, False, 1)
+        if backward and not (source.shape[1] % 16 or len(weight) % 16):
+            # Each gradient is made in oneDNN's layout, and then turned back.
+            turning = max((1 + (max(stride) > 1)) * x * wants[0], 2 * weight.nbytes * wants[1])
+            least = max(least, source.nbytes * wants[0] + turning)
     results = sum(tensor.nbytes for tensor in made)
     return max(least - results, 0), max(most - results, 0)
 

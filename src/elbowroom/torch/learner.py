@@ -133,9 +133,7 @@ class Learner(Engine):
             with private.no_torch_function(), private.backend_only():
                 (conclude if concluded else hand_over)(scripted)
             scripted.report()
-            if scripted.leg is not None and scripted.leg.need is not None and not concluded:
-                # What backward holds now is taken to be the most that this leg could.
-                self.cells.assume(scripted.leg.made + scripted.leg.need.certain)
+            self.cells.assume(0 if concluded else scripted.most_made)
 
     def _advance(self) -> bool:
         if self._uncounted:
@@ -147,13 +145,14 @@ class Learner(Engine):
         if not self.accounts:
             return
         account = self.accounts[-1]
-        step = Following(self.routines[account], account, self.cells, self._is_released)
-        if step.tracer is not None:
+        routines = self.routines[account]
+        step = Following(routines, account, self.cells, self._is_released)
+        if not (self._graph() or routines.expects_trace()) and (scripts := self._scripts()):
+            self._cut_history()
+            step.tracer, self.scripted = None, ScriptedStep(self, step, scripts[0])
+        elif step.tracer is not None:
             ceilings = [ceiling for one in self.accounts for ceiling in one.ceilings]
             step.start_trace(ceilings, self.min_size, self.ambient)
-        elif self._graph() is None and (routines := self._scripts()):
-            self._cut_history()
-            self.scripted = ScriptedStep(self, step, routines[0])
         self.following = step
 
     def _scripts(self) -> list[Routine]:
@@ -161,8 +160,12 @@ class Learner(Engine):
         account, *others = self.accounts
         if others or not account.enforced or self.on_side_stream():
             return []
-        known = self.routines[account].known
-        return [one for one in known if one.script and one.plan and one.plan.suits(account)]
+        routines = self.routines[account]
+        return [
+            one
+            for one in routines.known
+            if one.script and one.plan and not routines.wants_trace(one) and one.plan.suits(account)
+        ]
 
     def _try_scripts(self, scripted: ScriptedStep, differs: _T, attempt: Callable[[], _T]) -> _T:
         """Try each script that agrees with the step so far. If none goes on to, take over."""
@@ -178,7 +181,6 @@ class Learner(Engine):
         self._ran_bare = scripted.begin_backward(given)
         if not self._ran_bare:
             self.leave_script()
-            self.cells.assume(0)
         self._count_kept(scripted.account, scripted.schedule.kept_bytes if self._ran_bare else {})
 
     def _count_gradients(self) -> None:

@@ -25,6 +25,8 @@ class ScriptedStep(Forward):
         self.loads = 0
         self.leg: Leg | None = None
         """Where backward is, once it has begun."""
+        self.most_made = 0
+        """The most that backward can have made and still hold, before its next load."""
         self.on_surprise: Callable[[], None] = lambda: None
         self._tried = {routine}
         self._cells = engine.cells
@@ -59,6 +61,7 @@ class ScriptedStep(Forward):
             if (number := next((n for n in numbers if self.home(n) is storage), None)) is None:
                 return False
             self.lift(number, gradient)
+        self.most_made = leg.need.certain if leg.need else 0
         return True
 
     def load(self, handle: Handle) -> Tensor | None:
@@ -71,7 +74,7 @@ class ScriptedStep(Forward):
             return None
         if self.borrowed:
             self.take_back()
-        self.leg, cells = leg, self._cells
+        self.leg, self.most_made, cells = leg, made, self._cells
         self.tensors.level += made - cells.assumed
         cells.assumed = made
         if (actions and not self.perform(actions)) or (need and not self.has_room(need)):
@@ -79,6 +82,8 @@ class ScriptedStep(Forward):
         # These kernels never look at a version counter, so a rebuilt tensor needs none.
         tensor = handle.tensor if handle.layout is None else handle.layout.over(self.held[value])
         self.loads = loads
+        if need:
+            self.most_made += need[0]
         if loads in self.script.lifting:
             self._loaded.append((value, tensor))
             while need is not None and self._loaded:

@@ -1,0 +1,143 @@
+"""Traces, the simulator, the planner and the lower bound."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import combinations
+from math import inf
+from random import Random
+
+import pytest
+import torch
+from bound import lower_bound
+from support import ACTIVATION, Tower, train
+from torch import nn
+
+import elbowroom as er
+from elbowroom.planning.cues import Cue
+from elbowroom.planning.planner import best_outcome, make_plan
+from elbowroom.planning.profile import Profile
+from elbowroom.planning.routines import Follower, Routines
+from elbowroom.planning.simulator import simulate
+from elbowroom.planning.trace import Drop, Load, Op, Release, Save, Trace
+from elbowroom.planning.values import Need
+from elbowroom.torch.traces import trace_of
+
+
+def made_up(sizes, costs, chained):
+    """Each result is saved. It is made from the one before it, or else from the input."""
+    trace = Trace(sizes={0: 0})
+    for number, (size, cost) in enumerate(zip(sizes, costs, strict=True), start=1):
+        need, source = Need(size, size), number - 1 if chained else 0
+        trace.sizes[number] = size
+        trace.events += [Op(need, cost, 0, (source,), (number,), (), need), Save(number, number)]
+        trace.events += [Release(number - chained)] * (number > chained)
+    trace.events += [Release(len(sizes))] * chained
+    trace.turn = len(trace.events)
+    for number in range(len(sizes), 0, -1):
+        trace.events += [Load(number, 0), Op(Need(0, 0), 2 * costs[number - 1], 0), Drop(number)]
+    return trace
+
+
+def stepping(model):
+    def step():
+        train(model, nullcontext())
+        model.zero_grad()
+
+    return step
+
+
+@pytest.mark.parametrize("middle", [nn.Identity(), nn.Dropout(0.2), nn.ReLU(inplace=True)])
+def test_the_simulator_does_what_the_engine_does_in_any_room(middle):
+    step = stepping(Tower(middle))
+    trace = trace_of(step, 30 * ACTIVATION)
+    for room in (24 * ACTIVATION, 14 * ACTIVATION):
+        with er.budget(extra=room) as fit:
+            step()
+        outcome = simulate(trace, room)
+        assert len(outcome.cues) == fit.report.evictions > 0
+        share = outcome.cost / (outcome.cost + trace.cost)
+        assert share == pytest.approx(fit.report.recompute_share, abs=0.02)
+    assert simulate(trace, 2 * ACTIVATION).cost == inf
+    assert simulate(trace, 99 * ACTIVATION).cost == 0
+
+
+def test_a_trace_needs_a_budget_that_binds():
+    with pytest.raises(ValueError, match="need more than its budget"):
+        trace_of(stepping(Tower()), 99 * ACTIVATION)
+
+
+def test_cues_lead_to_the_same_outcome_and_a_plan_is_repeatable():
+    trace = replace(trace_of(stepping(Tower()), 30 * ACTIVATION), room=15 * ACTIVATION)
+    best = best_outcome(trace, trace.room)
+    assert best.cost <= simulate(trace, trace.room).cost
+    assert simulate(trace, trace.room, best.cues).cost == best.cost
+    assert make_plan(trace, scripted=True) == make_plan(trace, scripted=True)
+
+
+def test_cues_evict_nothing_where_there_is_room():
+    trace = made_up([4] * 6, [1.0] * 6, chained=True)
+    assert simulate(trace, 24, [Cue(1, 0, 99)]).cues == []
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_on_a_knapsack_the_bound_is_the_optimum_and_the_plan_is_near_it(seed):
+    random = Random(seed)
+    sizes = [random.randint(2, 9) for _ in range(8)] + [1]
+    costs = [random.uniform(1, 9) for _ in range(8)] + [1.0]
+    room = sum(sizes) * 3 // 5
+
+    def fits(out):
+        return all(
+            sum(sizes[k] for k in range(now) if k not in out) + sizes[now] <= room
+            for now in range(len(sizes))
+        )
+
+    choices = [out for count in range(9) for out in combinations(range(8), count) if fits(out)]
+    optimum = min(sum(costs[k] for k in out) for out in choices)
+    trace = made_up(sizes, costs, chained=False)
+    bound = lower_bound(trace, room)
+    assert bound.solved
+    assert bound.cost == pytest.approx(optimum, rel=0.01)
+    assert lower_bound(trace, room, stages=2, whole=False).cost <= optimum + 1e-9
+    assert optimum - 1e-9 <= best_outcome(trace, room).cost <= optimum + 0.03 * trace.cost
+
+
+def test_the_bound_knows_when_nothing_fits():
+    assert lower_bound(made_up([4, 4], [1.0, 1.0], chained=True), 7).cost == inf
+
+
+def test_a_plan_replays_a_chain_at_most_once_where_the_online_policy_does_not():
+    trace = made_up([1] * 300, [1.0] * 300, chained=True)
+    assert best_outcome(trace, 26).cost == 300 - 26 < simulate(trace, 26).cost
+
+
+def test_a_real_plan_is_within_three_hundredths_of_the_optimum():
+    torch.manual_seed(0)
+    trace = trace_of(stepping(Tower(nn.Dropout(0.1), depth=2, rows=4096)), 40 * ACTIVATION)
+    bound = lower_bound(trace, 30 * ACTIVATION)
+    assert bound.solved
+    assert 0 < bound.cost <= best_outcome(trace, 30 * ACTIVATION).cost
+    assert best_outcome(trace, 30 * ACTIVATION).cost <= bound.cost + 0.03 * trace.cost
+
+
+def test_a_profile_is_a_list():
+    random = Random(0)
+    numbers = [random.randint(-9, 9) for _ in range(240)]
+    profile = Profile(list(numbers))
+    for _ in range(500):
+        start, end = sorted(random.sample(range(241), 2))
+        assert profile.highest(start, end) == max(numbers[start:end])
+        amount = random.randint(-5, 5)
+        profile.add(start, end, amount)
+        numbers[start:end] = [number + amount for number in numbers[start:end]]
+
+
+def test_shapes_that_seldom_recur_are_not_all_planned():
+    routines, random, traced = Routines(), Random(0), 0
+    for _ in range(2000):
+        step = Follower(routines, lambda value: True)
+        step.mark(random.randrange(300))
+        traced += step.tracer is not None
+        step.finish(kept_to_script=False)
+    assert 0 < traced < 10
+    assert len(routines.known) == 32
