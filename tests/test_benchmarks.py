@@ -177,7 +177,7 @@ def test_the_largest_batch_grows_when_memory_is_saved(quick_collections):
     memory = er.parse_size("2MB")
     plain, *others = found = largest_batch.compare(workload, memory, rounds=1)
     assert all(one.batch > plain.batch > 0 for one in others)
-    assert all(0 < one.nbytes <= memory for one in found)
+    assert all(0 < one.nbytes <= memory and not one.exceeded for one in found)
     assert f"| elbowroom | {found[-1].batch} |" in largest_batch.table(found)
 
 

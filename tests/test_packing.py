@@ -55,7 +55,7 @@ def test_only_what_is_certainly_a_mask_is_packed():
 
 def test_dropout_masks_are_packed_and_never_drawn_again(monkeypatch):
     monkeypatch.setattr("elbowroom.torch.randomness.Draw.again", None)
-    report = check(lambda: Tower(nn.Dropout(0.3), rows=4096), share=0.6)
+    report = check(lambda: Tower(nn.Dropout(0.3), rows=4096), share=0.4)
     assert report.packed_bytes >= 16 * ACTIVATION
 
 
@@ -82,7 +82,7 @@ def test_a_mask_that_was_written_unseen_is_not_packed():
 
 def test_a_like_operator_does_not_keep_its_operand():
     def middle(h):
-        return h * torch.rand_like(torch.from_numpy(h.detach().clone().numpy()))
+        return h * torch.full_like(torch.from_numpy(h.detach().clone().numpy()), 0.9)
 
     report = check(lambda: Tower(middle), share=0.3)
     assert not any("made from" in reason for reason in report.kept_bytes)

@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -237,7 +237,7 @@ def test_slices_of_a_data_set_and_changing_scalars_keep_the_script():
     def steps(model, scope):
         for number in range(6):
             with scope:
-                (model(data[number * ROWS :][:ROWS].mul(number - 3.0)) * -number).backward()
+                (model(data[number * ROWS :][:ROWS].mul(number + 1.5)) * (number + 2)).backward()
 
     same_within_budget(fit := er.budget(extra=TIGHT), steps)
     assert fit.report.scripted_steps == 1
@@ -254,7 +254,7 @@ def test_a_loop_with_accumulation_and_several_lengths_learns_each_step():
                 optimizer.zero_grad()
 
     same_within_budget(fit := er.budget(extra=TIGHT), loop)
-    assert fit.report.scripted_steps >= 12
+    assert fit.report.scripted_steps >= 15
 
 
 def test_gradients_of_a_bare_backward_count_for_the_rest_of_the_block():
@@ -326,6 +326,93 @@ def test_a_script_leaves_no_memory_and_no_flag(ending):
         assert live_storage_bytes() <= start + loss.nbytes or ending == "error"
     assert not any(map(private.is_flagged, [loss, model.x, *model.parameters()]))
     assert fit.report.evictions > 0
+
+
+def test_an_odd_step_now_and_then_does_not_cost_the_script():
+    model, fit, scripted = tower(), warmed(), []
+    for number in range(12):
+        with fit:
+            loss = model(model.x[: ROWS - (number == 2)])
+            if number % 4 == 3:
+                model.layers[0].bias.data_ptr()
+            loss.backward()
+        model.zero_grad()
+        scripted.append(fit.report.scripted_steps)
+    assert scripted == [1, 1, 0, 0, 1, 1, 1, 0, 1, 1, 1, 0]
+
+
+def test_a_backward_that_a_scalar_changes_is_not_taken_for_the_traced_one():
+    def power(exponent):
+        def step(model, scope):
+            with scope:
+                (
+                    model() + model.layers[0](model.x.repeat(3, 1)).abs().pow(exponent).sum()
+                ).backward()
+
+        return step
+
+    extra = 20 * ACTIVATION
+    fit = warmed(extra, step=power(0.0))
+    same_within_budget(fit, power(1.5), extra=extra)
+    assert fit.report.scripted_steps == 0
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["a larger leaf", "two leaves, one storage"])
+def test_gradients_that_the_trace_did_not_have_are_counted(shared):
+    flat = torch.zeros(2, 20 * ROWS, WIDTH)
+    leaves = [nn.Parameter(part if shared else part[:ROWS].clone()) for part in flat]
+
+    def step(model, scope):
+        with scope:
+            model(leaves[0][:ROWS] + leaves[1][:ROWS]).backward()
+
+    fit = er.budget(extra=32 * ACTIVATION)
+    for _ in range(3):
+        for leaf in leaves:
+            leaf.grad = torch.zeros_like(leaf) if shared else None
+        step(tower(), fit)
+    leaves[:] = leaves if shared else [nn.Parameter(part.clone()) for part in flat]
+    leaves[1].grad = None
+    with pytest.raises(er.BudgetExceeded):
+        step(tower(), fit)
+
+
+def test_reading_an_activation_through_numpy_does_not_lose_it():
+    def step(model, scope, look=False):
+        queue = [model.x.clone()]
+        with scope:
+            x = queue.pop() / 3
+            loss = model(x)
+            if look:
+                x.numpy().mean()
+            loss.backward()
+
+    ours = observe(tower, lambda model, scope: step(model, scope, look=True), warmed(step=step))
+    assert_identical(ours[1], observe(tower, step, nullcontext())[1])
+
+
+def test_a_kernel_that_raises_in_a_script_leaves_no_cycle():
+    def step(model, scope, target=0):
+        with scope:
+            nn.functional.nll_loss(model().expand(1, 2), torch.tensor([target])).backward()
+
+    model, fit = tower(), warmed(step=step)
+    with collector_off():
+        step(model, er.budget(extra=TIGHT))
+        model.zero_grad()
+        start = live_storage_bytes()
+        with suppress(IndexError):
+            step(model, fit, target=9)
+        assert fit.report.evictions > 0
+        assert live_storage_bytes() < start + ACTIVATION
+
+
+def test_parameters_can_be_swapped_inside_a_block():
+    layer = nn.Linear(4, 4)
+    with er.budget(extra=TIGHT):
+        layer(torch.ones(4)).detach()
+        torch.utils.swap_tensors(layer.bias, nn.Parameter(torch.ones(4)))
+    assert layer.bias.tolist() == [1] * 4
 
 
 def test_a_copy_of_a_warmed_budget_starts_afresh():

@@ -24,6 +24,7 @@ from elbowroom.planning.values import Claim, Value
 _MOST_ROUTINES = 32
 _MOST_MARKS = 200_000
 _MOST_WASTED = 8
+_MOST_MISSES = 2
 _NEVER = 1 << 60
 _firsts = count(0, 1 << 32)
 
@@ -42,6 +43,8 @@ class Routine:
     """The framework's own record of its calls, if the plan has a schedule."""
     trace_after: int = 1
     """How many runs come before the one that is traced."""
+    misses: int = 0
+    """How many of its latest runs in a row did not go as planned."""
     patience: int = 1
 
     @property
@@ -144,13 +147,15 @@ class Follower:
                 if routines.on_trace is not None:
                     routines.on_trace(trace)
                 plan = make_plan(trace, scripted=script is not None)
-                routine.plan, routine.trace_after = plan, _NEVER
+                routine.plan, routine.trace_after, routine.misses = plan, _NEVER, 0
                 routine.script = plan.schedule and script
                 routines.wasted = min(routines.wasted + 1, _MOST_WASTED)
         elif routine.plan is not None:
             routines.wasted = max(routines.wasted - 1, 0)
             drift = abs(self.recompute_cost - routine.plan.recompute_cost)
-            if not kept_to_script and (routine.script or drift > LEEWAY * routine.plan.step_cost):
+            missed = routine.script is not None or drift > LEEWAY * routine.plan.step_cost
+            routine.misses = routine.misses + 1 if missed and not kept_to_script else 0
+            if routine.misses >= _MOST_MISSES:
                 routine.trace_again()
                 if routine is self.left:
                     routine.script = None

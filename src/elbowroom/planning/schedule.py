@@ -24,6 +24,8 @@ class Hold(NamedTuple):
     """Keep a value for the replays that will read it."""
 
     value: int
+    shared: bool
+    """The program has it too."""
 
 
 class Free(NamedTuple):
@@ -90,7 +92,6 @@ class Schedule:
     forward: list[Stop]
     backward: list[Leg]
     """The first leg comes before any load."""
-    cost: float
     peak: int
     doubt: int
     kept_bytes: dict[Reason, int]
@@ -146,7 +147,7 @@ class _Scheduler(Simulation):
             return None
         forward = [stop._replace(actions=self._needed(stop.actions)) for stop in self._stops]
         backward = [leg._replace(actions=self._needed(leg.actions)) for leg in self._legs]
-        return Schedule(forward, backward, outcome.cost, outcome.peak, outcome.doubt, self._kept)
+        return Schedule(forward, backward, outcome.peak, outcome.doubt, self._kept)
 
     def begin_backward(self) -> None:
         super().begin_backward()
@@ -174,7 +175,7 @@ class _Scheduler(Simulation):
 
     def vouch(self, value: Value) -> None:
         value.home().numbers.append(value.number)
-        self._log.append(Hold(value.number))
+        self._log.append(Hold(value.number, value.number in self.program))
 
     def supersede(self, old: Value, new: Value) -> None:
         numbers = old.home().numbers

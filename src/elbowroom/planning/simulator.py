@@ -62,7 +62,7 @@ class Simulation(BudgetedPool):
         self._cues = Cues(cues)
         count = max(trace.sizes, default=0) + 1
         self.values: list[Callable[[], Value | None]] = [nothing] * count
-        self._program: dict[int, tuple[Value, Data]] = {}
+        self.program: dict[int, tuple[Value, Data]] = {}
         self._node: dict[int, Data] = {}
         """What the running backward node has loaded, by handle."""
         self.handles: dict[int, tuple[Value, Slot | Data, int]] = {}
@@ -135,7 +135,7 @@ class Simulation(BudgetedPool):
         return self.allocate(data.nbytes)
 
     def isolate(self, value: Value) -> bool:
-        return value.number not in self._program and value.home() not in self._node.values()
+        return value.number not in self.program and value.home() not in self._node.values()
 
     def check(self, value: Value) -> None:
         """Nothing is written unseen here."""
@@ -156,7 +156,7 @@ class Simulation(BudgetedPool):
         outputs = [self._new(number) for number in op.made]
         overwritten: dict[int, Value] = {}
         for before, after in op.written:
-            old, data = self._program.pop(before, (None, None))
+            old, data = self.program.pop(before, (None, None))
             if old is not None:
                 self.preserve(old)
             new = self._new(after, data)
@@ -183,7 +183,7 @@ class Simulation(BudgetedPool):
         self.handles[event.handle] = value, kept, self._clock
 
     def release(self, event: Release) -> None:
-        self._program.pop(event.value, None)
+        self.program.pop(event.value, None)
         self._idle_since[event.value] = self.tick
 
     def load(self, event: Load) -> None:
@@ -216,5 +216,5 @@ class Simulation(BudgetedPool):
         data = data or self.allocate(nbytes)
         value = Value(nbytes, Reason.EXISTING, ref(data))
         value.number, self.values[number] = number, ref(value)
-        self._program[number] = value, data
+        self.program[number] = value, data
         return value

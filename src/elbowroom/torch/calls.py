@@ -155,8 +155,8 @@ def _key(values: tuple[Any, ...], numbers_matter: bool) -> tuple[Any, ...]:
             key.append(_key(value, numbers_matter))
         elif kind in _BY_VALUE:
             key.append(value)
-        elif numbers_matter and (kind is int or kind is float):
-            key.append((kind, value))
+        elif (kind is int or kind is float) and (numbers_matter or value in (0, 1)):
+            key.append((kind, value))  # backward formulas take shortcuts for 0 and 1
         else:
             key.append(kind)
     return tuple(key)

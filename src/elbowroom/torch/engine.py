@@ -13,6 +13,7 @@ from weakref import ref
 import torch
 from torch import Tensor, UntypedStorage
 
+from elbowroom.core.errors import CannotRecompute
 from elbowroom.planning.accounts import Account
 from elbowroom.planning.values import Need, nothing
 from elbowroom.report.reasons import Reason
@@ -136,12 +137,13 @@ class Engine(Recorder):
             self.position = handle.position
             if self.following is not None:
                 self.following.loaded(handle)
-            if handle.layout is None or handle.slot is None:
+            if handle.layout is None:
                 if torch.is_grad_enabled():
                     self._unpacked.append(ref(handle))
                 return handle.tensor
+            if (slot := handle.slot) is None:
+                raise CannotRecompute("this graph's step was interrupted. Run the step again.")
             with private.backend_only():
-                slot = handle.slot
                 storage = self.restore(slot.claim)
                 self.unseal(slot.claim.value)
                 if self.on_side_stream():

@@ -44,7 +44,8 @@ class Following(Follower):
         self._hooks = private.hooks_ever()
         self.gradients = 0
         """How many of the leaves that have been met had a gradient already."""
-        self._leaves: list[ref[Tensor]] = []
+        self._leaves: dict[int, ref[Tensor]] = {}
+        self._leaf_on: dict[int, int] = {}
         self._awaiting: list[ref[Tensor]] = []
         """The leaves that had no gradient as backward began."""
         self.handles = self._made = 0
@@ -85,6 +86,8 @@ class Following(Follower):
             if cell is not None:
                 if cell.value.number < first:
                     self._meet(cell, tensor)
+                if self.tracer is not None and cell.parameter:
+                    self._check_leaf(cell, tensor)
                 numbers.append(cell.value.number - first)
         return numbers
 
@@ -136,7 +139,7 @@ class Following(Follower):
             else:
                 self._script = None
 
-    def notice_leaf(self, tensor: Tensor) -> bool:
+    def notice_leaf(self, number: int, tensor: Tensor) -> bool:
         """The step has met a value that none of its operators made. True if it is a leaf."""
         base = private.base(tensor)
         if not base.requires_grad:
@@ -144,14 +147,14 @@ class Following(Follower):
         if not base.is_leaf:
             self.foreseeable = False  # backward goes on into a graph that left no marks
             return False
-        self._leaves.append(ref(base))
+        self._leaves[number] = ref(base)
         if base.grad is not None:
             self.gradients += 1
         return True
 
     def backward_mark(self, roots: Sequence[Any], given: Sequence[Any], how: object) -> int:
         """`given` are the gradients of the roots, and `how` all else that backward depends on."""
-        leaves = [leaf for one in self._leaves if (leaf := one()) is not None]
+        leaves = [leaf for n in sorted(self._leaves) if (leaf := self._leaves[n]()) is not None]
         without = tuple([leaf.grad is None for leaf in leaves])
         self._awaiting = list(map(ref, compress(leaves, without)))
         tensors = [one for one in (*roots, *given) if isinstance(one, Tensor)]
@@ -165,6 +168,7 @@ class Following(Follower):
         )
         ends: list[object] = []
         if self.foreseeable:
+            ends += map(Tensor.numel, leaves)  # an operand may be only a part of its leaf
             ends += [layout_of(tensor) for tensor in tensors]
             ends += [private.node_number(root) - self.first_node for root in roots]
         return hash((how, without, *ends))
@@ -206,7 +210,8 @@ class Following(Follower):
 
     def end_backward(self, kept_to_script: bool) -> None:
         """A bare backward can count only what it leaves in the leaves' gradients."""
-        if self.tracer is not None and self.foreseeable:
+        if self.tracer is not None and self._script is not None and self.foreseeable:
+            self._script.finish()
             self._cells.sweep()
             kept = {id(storage): storage.nbytes() for storage in self.new_gradients()}
             self.foreseeable = sum(kept.values()) == self._cells.tallies[BACKWARD]
@@ -220,8 +225,14 @@ class Following(Follower):
         if self._script is not None and cell.parameter:
             self._script.weights.add(len(self.values))
             self._script.labels[len(self.values)] = cell.label
+        self.notice_leaf(len(self.values), tensor)
         self.number(cell.value)
-        self.notice_leaf(tensor)
+
+    def _check_leaf(self, cell: Cell, tensor: Tensor) -> None:
+        """Only the first leaf on a storage is noticed, so others could get gradients unseen."""
+        base = private.base(tensor)
+        if base.requires_grad and self._leaf_on.setdefault(cell.value.number, id(base)) != id(base):
+            self.foreseeable = False
 
     def _other_bytes(self) -> int:
         return self.account.tensors.level - self._cells.tallies[TRACED]

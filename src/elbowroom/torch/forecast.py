@@ -26,7 +26,6 @@ class Forecast:
     """Bytes of the new storages."""
     need: Need
     cost: float
-    name: str
     guessed: bool = False
     """No meta kernel could tell, so the outputs that are seen correct it."""
     mark: int = 0
@@ -97,14 +96,14 @@ def _from_meta(call: Call, device: torch.device) -> Forecast | None:
         after = {tensor.untyped_storage() for tensor in made}
         outputs = sum(data.nbytes() for data in after if data.nbytes() != before.get(data))
     need = workspaces.workspace(call, made, device).plus(outputs)
-    return Forecast(outputs, need, costs.seconds(call, made, device), traits.name)
+    return Forecast(outputs, need, costs.seconds(call, made, device))
 
 
 def _guess(call: Call, device: torch.device) -> Forecast:
     inputs = sum(tensor.nbytes for tensor in call.tensors if private.kind(tensor).dense)
     need = Need(0, 3 * inputs + workspaces.slack(device))
     cost = costs.moving(inputs, device)
-    return Forecast(0, need, cost, call.traits.name, True, hash((call.traits, inputs)))
+    return Forecast(0, need, cost, True, hash((call.traits, inputs)))
 
 
 def _from_data(call: Call, device: torch.device) -> Forecast | None:
@@ -130,7 +129,7 @@ def _from_data(call: Call, device: torch.device) -> Forecast | None:
     except (RuntimeError, IndexError):  # arguments that the operator will refuse in its own words
         return _guess(call, device)
     need = Need(outputs, outputs + scratch + workspaces.slack(device))
-    return Forecast(outputs, need, costs.moving(first.nbytes + outputs, device), name)
+    return Forecast(outputs, need, costs.moving(first.nbytes + outputs, device))
 
 
 def _masked_index(source: Tensor, indices: list[Tensor | None]) -> tuple[int, int]:

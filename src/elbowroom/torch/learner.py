@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from elbowroom.planning.accounts import Account
 from elbowroom.planning.routines import Routine, Routines
+from elbowroom.planning.schedule import Leg
 from elbowroom.planning.values import Value
 from elbowroom.report.reasons import Reason
 from elbowroom.torch import private
@@ -32,6 +33,8 @@ class Learner(Engine):
         self.routines: WeakKeyDictionary[Account, Routines] = WeakKeyDictionary()
         self.scripted: ScriptedStep | None = None
         self._ran_bare = False
+        self._legs_left: Iterator[Leg] = iter(())
+        """After a bare backward was taken over, these bound what it still holds unseen."""
         self._uncounted: list[ref[UntypedStorage]] = []
         """The gradients of a bare backward. They are given cells only if the block goes on."""
 
@@ -47,7 +50,9 @@ class Learner(Engine):
             super().open(account)
 
     def abandon(self) -> None:
-        self.leave_script()
+        if self.scripted is not None:
+            self.scripted.unflag_all()
+            self.scripted = None
         super().abandon()
 
     def dispatch(self, call: Call) -> Any:
@@ -80,6 +85,8 @@ class Learner(Engine):
             if (scripted := self.scripted) is not None:
                 self.leave_script()
                 scripted.on_surprise()
+            if self.cells.assumed and (leg := next(self._legs_left, None)) is not None:
+                self.cells.assume(min(self.cells.assumed, leg.made))
             return super().unpack(handle)
 
     def begin_backward(
@@ -130,10 +137,20 @@ class Learner(Engine):
             scripted, self.scripted = self.scripted, None
             if scripted is None:
                 return
-            with private.no_torch_function(), private.backend_only():
-                (conclude if concluded else hand_over)(scripted)
+            try:
+                with private.no_torch_function(), private.backend_only():
+                    (conclude if concluded else hand_over)(scripted)
+            except BaseException:  # an interrupt
+                scripted.unflag_all()
+                raise
+            if scripted.leg is not None and not concluded:
+                self._legs_left = iter(scripted.schedule.backward[scripted.loads + 1 :])
             scripted.report()
             self.cells.assume(0 if concluded else scripted.most_made)
+
+    def forget_step(self) -> None:
+        with self.working():
+            self.following = None
 
     def _advance(self) -> bool:
         if self._uncounted:

@@ -144,7 +144,7 @@ class Session(private.Mode):
         given, keeps_graph, builds_graph, inputs = args[:4]
         ordinary = not (builds_graph or inputs) and kwargs.get("accumulate_grad")
         alone = len(self._active) == private.modes_below() == 1 and private.can_lay_wires()
-        how = keeps_graph, bool(ordinary)
+        how = keeps_graph, bool(ordinary), *map(torch.is_autocast_enabled, ("cpu", "cuda"))
         step = (
             engine.begin_backward(roots, given, how, bool(ordinary and alone)) if engine else None
         )
@@ -170,6 +170,10 @@ class Session(private.Mode):
         for engine in self._active.values():
             if engine.following is not None:
                 engine.following.foreseeable = False
+
+    def forget_step(self) -> None:
+        for engine in self._active.values():
+            engine.forget_step()
 
     def suspend_hooks(self) -> None:
         if private.remove_hooks((self._pack, _unpack)):

@@ -22,10 +22,25 @@ class Listener(Protocol):
     def resizing(self, storage: UntypedStorage, nbytes: int) -> Any: ...
     def during_backward(self, roots: Any, args: Any, kwargs: Any) -> Any: ...
     def expect_hook(self) -> None: ...
+    def forget_step(self) -> None: ...
     def suspend_hooks(self) -> None: ...
     def resume_hooks(self) -> None: ...
     def allocating(self, device_name: str, need: Need) -> None: ...
     def allocated(self, tensor: Tensor) -> None: ...
+
+
+class _Backward(ExitStack):
+    """Keeps Dynamo out of what comes before and after a backward, but not out of its hooks."""
+
+    @private.never_compiled
+    def __init__(self, roots: Any, args: Any, kwargs: Any) -> None:
+        super().__init__()
+        if listener := _listener():
+            self.enter_context(listener.during_backward(roots, args, kwargs))
+
+    @private.never_compiled
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
 
 
 _lock = threading.Lock()
@@ -56,6 +71,7 @@ def reset_after_fork() -> None:
     _undo.close()
 
 
+@private.never_compiled
 def _listener() -> Listener | None:
     private.trip_wires()
     listener: Listener | None = private.our_mode()
@@ -66,6 +82,7 @@ def _wrap(current: Callable[[], Listener]) -> None:
     plain_resize = UntypedStorage.resize_
     plain_saved = getattr(BackwardCFunction, "saved_tensors").__get__  # noqa: B009
     plain_backward = getattr(*private.BACKWARD_ENTRY)
+    plain_swap: Callable[[Tensor, Tensor], None] = torch.utils.swap_tensors
     plain_state, plain_retain = torch.get_rng_state, Tensor.retain_grad
 
     @private.never_compiled
@@ -104,15 +121,22 @@ def _wrap(current: Callable[[], Listener]) -> None:
             listener.expect_hook()
         plain_retain(tensor)
 
+    @private.never_compiled
+    def swap_tensors(t1: Tensor, t2: Tensor) -> None:
+        """It refuses a tensor that has weak references, and a step keeps those to its leaves."""
+        if listener := _listener():
+            listener.forget_step()
+        plain_swap(t1, t2)
+
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        listener = _listener()
-        with listener.during_backward(roots, args, kwargs) if listener else ExitStack():
+        with _Backward(roots, args, kwargs):
             return plain_backward(roots, *args, **kwargs)
 
     _replace(private.BACKWARD_ENTRY[0], run_backward, private.BACKWARD_ENTRY[1])
     _replace(UntypedStorage, resize_)
     _wrap_hook_switches(current)
     _replace(Tensor, retain_grad)
+    _replace(torch.utils, swap_tensors)
     _replace(torch, get_rng_state)
     _replace(BackwardCFunction, property(saved_tensors), "saved_tensors")
     for device_type, name in private.INDUCTOR_ALLOCATORS.items():

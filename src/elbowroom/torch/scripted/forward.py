@@ -88,7 +88,12 @@ class Forward(Store):
             else:
                 returned = run_guarded(traits, args, kwargs)
         except BaseException as error:
-            return self._failed(error, line, flagged)
+            if self._may_retry(line, flagged) and isinstance(error, torch.OutOfMemoryError):
+                if draw is not None:
+                    draw.undo()
+                self.is_stuck = True
+                return DIFFERS
+            raise
         for tensor in flagged:
             if not is_flagged(tensor):
                 private.flag(tensor)
@@ -183,7 +188,9 @@ class Forward(Store):
         cell = engine.cells.find(storage)
         if is_flagged(tensor) if cell is None else cell.value.number >= self.first:
             return False  # it has another number
-        is_leaf = self.following.notice_leaf(tensor)
+        if self.watched.get(id(storage), nothing)() is storage:
+            return False  # the step's own, exposed since
+        is_leaf = self.following.notice_leaf(number, tensor)
         if cell is None:
             is_weight = number in self.script.weights and (is_leaf or is_parameter(tensor))
             usual = storage.device == engine.device and storage.resizable()
@@ -238,18 +245,12 @@ class Forward(Store):
         for number in line.trifles:
             self.trifles[number] = self.home(number)
 
-    def _failed(self, error: BaseException, line: Line, flagged: list[Tensor]) -> Any:
-        """What may have been written stays without its flag, and so loses its recipe."""
+    def _may_retry(self, line: Line, flagged: list[Tensor]) -> bool:
+        """The kernel has raised. What it may have written loses its flag, and so its recipe."""
         written = [self.home(old) for old, _ in line.written]
         for tensor in flagged:
             if any([tensor.untyped_storage() is storage for storage in written]):
                 private.unflag(tensor.untyped_storage())
             elif not is_flagged(tensor):
                 private.flag(tensor)
-        several = len(line.written) > 1 + len(line.traits.statistics)
-        if not isinstance(error, torch.OutOfMemoryError) or several:
-            raise error
-        if self.tick in self.draws:
-            self.draws[self.tick].undo()
-        self.is_stuck = True
-        return DIFFERS
+        return len(line.written) <= 1 + len(line.traits.statistics)

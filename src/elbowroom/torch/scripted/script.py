@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from elbowroom.planning.values import Packing, Recipe, Value
@@ -77,8 +78,10 @@ class Line:
     """The very arguments with which it is known to give a mask."""
 
     def same_as(self, other: Line) -> bool:
-        ours = self.traits, self.key, self.operands, self.settings, self.packs_if
-        return ours == (other.traits, other.key, other.operands, other.settings, other.packs_if)
+        return _identity(self) == _identity(other)
+
+
+_identity = attrgetter("traits", "key", "operands", "settings", "packs_if", "outputs", "trifles")
 
 
 @dataclass
@@ -90,7 +93,7 @@ class Script:
     """The bytes of the step's own values."""
     packings: dict[int, Packing] = field(default_factory=dict)
     weights: set[int] = field(default_factory=set)
-    """Parameters that the step does not write to."""
+    """Parameters that recipes read, and that the step does not write to."""
     lifting: set[int] = field(default_factory=set)
     """The loads whose kernels cannot be given a storage that has a flag, or would clear it."""
     labels: dict[int, object] = field(default_factory=dict)
@@ -145,6 +148,10 @@ class Script:
         self.labels |= {new: self.labels.get(old, "a tensor") for old, new in line.written}
         self.lines.append(line)
         return True
+
+    def finish(self) -> None:
+        """The trace shows how kernels treat a flag only on the weights that had one."""
+        self.weights &= self._read
 
     def _add_recipe(self, line: Line, recipe: Recipe, first: int, inputs: tuple[int, ...]) -> None:
         record: Record = recipe.call

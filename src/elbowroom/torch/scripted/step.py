@@ -29,7 +29,6 @@ class ScriptedStep(Forward):
         """The most that backward can have made and still hold, before its next load."""
         self.on_surprise: Callable[[], None] = lambda: None
         self._tried = {routine}
-        self._cells = engine.cells
         self._loaded: list[tuple[int, Tensor]] = []
         """What the running node has loaded before its first kernel."""
 
@@ -74,8 +73,8 @@ class ScriptedStep(Forward):
             return None
         if self.borrowed:
             self.take_back()
-        self.leg, self.most_made, cells = leg, made, self._cells
-        self.tensors.level += made - cells.assumed
+        self.leg, self.most_made, cells = leg, made, self.engine.cells
+        self.tensors.level += made - cells.assumed  # as `assume` does, for the one account
         cells.assumed = made
         if (actions and not self.perform(actions)) or (need and not self.has_room(need)):
             return None

@@ -47,7 +47,7 @@ class Store:
         self.held: dict[int, UntypedStorage] = {}
         self.trifles: dict[int, Any] = {}
         self.fingerprints: dict[int, Fingerprint] = {}
-        """Of the weights that are held."""
+        """Of what is held, and could be read through a pointer."""
         self.lifted: set[int] = set()
         """Values that have no flag, and that only backward's kernels have had since."""
         self.borrowed: list[tuple[int, Tensor]] = []
@@ -62,6 +62,8 @@ class Store:
         self._dead: deque[Watch] = deque()
         self._on_death = self._dead.append
         self._watches: list[Watch] = []
+        self.watched: dict[int, Watch] = {}
+        """By the storage's `id`, which may have been used again."""
         self._ambient: State | None = None
         """The settings during backward. No Python runs there, so they stay as they are."""
         ceiling, *others = account.ceilings
@@ -70,7 +72,7 @@ class Store:
         """Up to this level, no ceiling has to be asked."""
 
     def watch(self, storage: UntypedStorage) -> Watch:
-        watch = Watch(storage, self._on_death)
+        watch = self.watched[id(storage)] = Watch(storage, self._on_death)
         watch.nbytes = nbytes = storage.nbytes()
         self.tensors.level += nbytes
         self._watches.append(watch)
@@ -80,6 +82,11 @@ class Store:
         self.tensors.level -= sum([watch.nbytes for watch in self._watches])
         self._watches.clear()
         self._dead.clear()
+
+    def unflag_all(self) -> None:
+        for home in self.homes:
+            if (storage := home()) is not None:
+                private.unflag(storage)
 
     def has_room(self, need: Need) -> bool:
         tensors, dead = self.tensors, self._dead
@@ -158,7 +165,7 @@ class Store:
             return False
         if number in self.lent:
             self.engine.take_fingerprint(self.lent[number][0], storage)
-        elif number in self.script.weights and storage.nbytes() <= MOST_TO_READ:
+        elif action.shared and storage.nbytes() <= MOST_TO_READ:
             self.fingerprints[number] = fingerprint(data)
         self.held[number] = storage
         return True
@@ -251,6 +258,7 @@ class Store:
         del self.held[number]
 
     def _keep(self, number: int, storage: UntypedStorage) -> None:
+        self.fingerprints.pop(number, None)
         self.homes[number], self.held[number] = self.watch(storage), storage
         self.lifted.add(number)
 
