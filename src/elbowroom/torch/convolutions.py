@@ -10,6 +10,8 @@ from elbowroom.torch.calls import Call
 
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _SCRATCH_PER_THREAD = 256 << 10
+_FEWEST_UNFOLDED = 256
+"""For a grouped convolution in channels-last, oneDNN makes room for this many positions."""
 
 
 def workspace(call: Call, made: list[Tensor]) -> tuple[int, int]:
@@ -48,7 +50,8 @@ def workspace(call: Call, made: list[Tensor]) -> tuple[int, int]:
     most = peak(x, y, w, max(stride) > 1, threads + 2) + copies + threads * _SCRATCH_PER_THREAD
     most += w * (not source.is_contiguous())
     if not ordinary:
-        most += (x + y) * (1 if source.itemsize >= 4 else 2) + threads * unfolded * groups
+        block = unfolded // max(positions, 1) * max(positions, _FEWEST_UNFOLDED)
+        most += (x + y) * (1 if source.itemsize >= 4 else 2) + threads * block * groups
     least = 0
     if ordinary and source.is_contiguous() and weight.is_contiguous():
         # Whether other numbers of channels are padded, or read in place, depends on the processor.
