@@ -46,6 +46,7 @@ class Following(Follower):
         """How many of the leaves that have been met had a gradient already."""
         self._leaves: dict[int, ref[Tensor]] = {}
         self._leaf_on: dict[int, int] = {}
+        """While tracing: for each value, the `id` of the first leaf that it was read through."""
         self._awaiting: list[ref[Tensor]] = []
         """The leaves that had no gradient as backward began."""
         self.handles = self._made = 0

@@ -4,6 +4,7 @@ Each operator is checked against its line of the script, and no recipe or claim 
 pool would do comes from the plan's schedule. Backward runs bare, with no dispatch mode. At the
 first thing that differs, `handover` builds what the engine would have built, and it takes over.
 
-Values that have recipes are the step's *own*: it guards and counts them itself. All others, such
-as weights and batches, are *lent* by the engine, which keeps their cells.
+Values that have recipes are the step's *own*: it guards and counts them itself. It also guards
+the *weights* that have no cell yet. All others, such as batches and buffers, are *lent* by the
+engine, which keeps their cells.
 """
