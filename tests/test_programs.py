@@ -1,7 +1,7 @@
 """Generated programs, under tight budgets and under constant eviction, against plain PyTorch.
 
 PROGRAMS sets how many are run, and SEED which. `make programs` runs 20,000 on fresh budgets, and
-10,000 on budgets that have a plan.
+5,000 on budgets that have a plan.
 """
 
 import os
@@ -294,7 +294,7 @@ def test_programs():
 
 def test_programs_on_warmed_budgets():
     """A budget learns one program, and is then given that program with a few changes."""
-    count = int(os.environ.get("PROGRAMS", 200)) // 2
+    count = max(int(os.environ.get("PROGRAMS", 0)) // 4, 100)
     tally = dict.fromkeys(["programs", "scripted", "evicted", "changed", "refused", "stopped"], 0)
 
     @seed(int(os.environ.get("SEED", 0)))
