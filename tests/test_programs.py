@@ -161,6 +161,7 @@ OPERATIONS = {
     "side branch": lambda w, a, b: (a.exp().sin(), a)[1],
     "kept branch": lambda w, a, b: (w.branches.append(a.exp().sin()), a)[1],
     "mask": lambda w, a, b: (a * F.dropout(b.repeat(4, 1), 0.5).view(4, N, N)).mean(0),
+    "update and read": lambda w, a, b: (w.mean.mul_(0.5).add_(1) * a).sin(),
     # random numbers, dtypes and ambient state
     "dropout": lambda w, a, b: F.dropout(a, 0.3),
     "noise": lambda w, a, b: a * torch.randn_like(a),
@@ -193,6 +194,7 @@ TAME = st.sampled_from(COMMON) | st.sampled_from(
         *("softmax", "batch", "batch norm", "frozen batch norm", "transpose", "expand", "strided"),
         *("add_", "mul_", "relu_", "t_", "write to data", "set_slice", "chunks", "dropout", "mask"),
         *("noise", "own generator", "bfloat16", "autocast", "no grad", "precision", "side branch"),
+        "update and read",
     ]
 )
 SILENT = st.sampled_from(["raw_write", "retained_view", "write_retained_views", "raw read", "hook"])

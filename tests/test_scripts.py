@@ -167,6 +167,18 @@ def test_a_raw_write_to_a_saved_tensor_is_what_backward_reads(layer):
     same_within_budget(warmed(), train, build)
 
 
+def test_a_buffer_that_is_updated_and_then_read_is_guarded():
+    def step(model, scope, overwrite=False):
+        with scope:
+            loss = model(model.x.add_(1) * 2)
+            if overwrite:
+                model.x.numpy().fill(0.5)
+            loss.backward()
+
+    with pytest.raises(er.CannotRecompute):
+        step(tower(), warmed(step=step), overwrite=True)
+
+
 def test_a_raw_write_to_a_weight_under_evicted_tensors_is_refused():
     model, fit = tower(), warmed()
     with pytest.raises(er.CannotRecompute), fit:  # noqa: PT012

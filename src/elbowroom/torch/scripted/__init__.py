@@ -5,6 +5,6 @@ pool would do comes from the plan's schedule. Backward runs bare, with no dispat
 first thing that differs, `handover` builds what the engine would have built, and it takes over.
 
 Values that have recipes are the step's *own*: it guards and counts them itself. It also guards
-the *weights* that have no cell yet. All others, such as batches and buffers, are *lent* by the
-engine, which keeps their cells.
+the *weights* that have no cell yet. All others that recipes read, such as batches, are *lent* by
+the engine, which keeps their cells.
 """

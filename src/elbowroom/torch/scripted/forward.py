@@ -142,6 +142,11 @@ class Forward(Store):
 
     def _tensors(self, line: Line, args: Any, kwargs: Any) -> Sequence[Tensor] | None:
         """The operands of a call that has other arguments too. None if those differ."""
+        usual = line.usual
+        if usual and not kwargs and tuple(map(type, args)) == usual.types:  # noqa: SIM102
+            if usual.others(args) == usual.expected:
+                self.forms.pop(self.tick, None)
+                return [args[index] for index in usual.tensors]
         given = Arguments(line.traits, args, kwargs)
         self.forms[self.tick] = form = given.form
         if form.sizes_key(line.traits.numbers_matter) != line.key:
@@ -160,9 +165,10 @@ class Forward(Store):
                 if (value >= len(homes) or homes[value] is _unmet) and not self._meet(value, t):
                     return None
                 if homes[value]() is t.untyped_storage():
-                    if not is_flagged(t):
+                    if is_flagged(t) == (value in self.unguarded):
                         return None
-                    flagged.append(t)
+                    if value not in self.unguarded:
+                        flagged.append(t)
                 elif (cell := self._lent_cell(value, t)) is None or not self._guard(cell, t, use):
                     return None
                 elif cell.flagged and use is not Use.WRITTEN:
@@ -198,6 +204,10 @@ class Forward(Store):
                 homes[number] = ref(storage)
                 return True
             lifts = self.tick < len(self._lines) and self._lines[self.tick].traits.lifts
+            if number in self.script.unread and usual and not (lifts or tensor.requires_grad):
+                homes[number] = ref(storage)
+                self.unguarded.add(number)
+                return True
             cell = engine.cell_of(tensor, fresh=lifts, dense=False)
         if cell is not None:
             self._lend(cell, number)
@@ -242,6 +252,8 @@ class Forward(Store):
             else:
                 homes.append(homes[old])
                 homes[old] = nothing
+                if old in self.unguarded:
+                    self.unguarded.add(new)
         for number in line.trifles:
             self.trifles[number] = self.home(number)
 

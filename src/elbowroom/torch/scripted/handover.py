@@ -52,7 +52,7 @@ def _value(step: ScriptedStep, number: int) -> Value:
     engine, own = step.engine, number in step.script.sizes
     why = Reason.EXPOSED if own else Reason.EXISTING
     storage = step.homes[number]()
-    if storage is None or engine.cells.find(storage):
+    if storage is None or number in step.unguarded or engine.cells.find(storage):
         return Value(step.script.sizes.get(number, 0), why)
     cell = _give_cell(step, number, storage, why)
     cell.flagged, cell.used_in, cell.parameter = True, engine.step, not own

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from elbowroom.planning.values import Packing, Recipe, Value
 from elbowroom.report.reasons import Reason
@@ -48,6 +50,15 @@ class Saving(NamedTuple):
     original: bool
 
 
+class Usual(NamedTuple):
+    """A call's arguments in the trace, where a quick comparison tells that they are the same."""
+
+    types: tuple[type, ...]
+    others: Callable[[Any], Any]
+    expected: Any
+    tensors: list[int]
+
+
 @dataclass(eq=False, slots=True)
 class Line:
     traits: Traits
@@ -65,6 +76,7 @@ class Line:
     written: tuple[tuple[int, int], ...]
     why: Reason
     """Why its results have no recipe, if they have none."""
+    usual: Usual | None = None
     record: Record | None = None
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
@@ -77,11 +89,17 @@ class Line:
     packs_if: Form | None = None
     """The very arguments with which it is known to give a mask."""
 
+    @property
+    def form(self) -> Form | None:
+        return self.record.form if self.record else None
+
     def same_as(self, other: Line) -> bool:
         return _identity(self) == _identity(other)
 
 
-_identity = attrgetter("traits", "key", "operands", "settings", "packs_if", "outputs", "trifles")
+_identity = attrgetter(
+    "traits", "key", "operands", "settings", "packs_if", "form", "outputs", "trifles"
+)
 
 
 @dataclass
@@ -94,10 +112,13 @@ class Script:
     packings: dict[int, Packing] = field(default_factory=dict)
     weights: set[int] = field(default_factory=set)
     """Parameters that recipes read, and that the step does not write to."""
+    unread: set[int] = field(default_factory=set)
+    """Values that no recipe makes or reads, even once overwritten, such as running statistics."""
     lifting: set[int] = field(default_factory=set)
     """The loads whose kernels cannot be given a storage that has a flag, or would clear it."""
     labels: dict[int, object] = field(default_factory=dict)
     _read: set[int] = field(default_factory=set)
+    """Values with no recipe of their own that recipes read."""
 
     def add_line(
         self,
@@ -142,6 +163,7 @@ class Script:
             tuple([(old, new.number - first) for old, new in written]),
             next((cell.value.why for _, cell in made), Reason.UNKNOWN_OPERATOR),
         )
+        line.usual = _usual(call) if call.form.has_others else None
         if recipe is not None:
             self._add_recipe(line, recipe, first, inputs)
         self.labels |= {number: label for _, number, label in line.made}
@@ -152,12 +174,18 @@ class Script:
     def finish(self) -> None:
         """The trace shows how kernels treat a flag only on the weights that had one."""
         self.weights &= self._read
+        writes = [pair for line in self.lines for pair in line.written]
+        met = {operand.value for line in self.lines for operand in line.operands}
+        self.unread = (met | {new for _, new in writes}) - self._read - self.sizes.keys()
+        for old, new in reversed(writes):
+            if new not in self.unread:
+                self.unread.discard(old)
 
     def _add_recipe(self, line: Line, recipe: Recipe, first: int, inputs: tuple[int, ...]) -> None:
         record: Record = recipe.call
         outputs = [value for output in recipe.outputs if (value := output()) is not None]
         # The arguments of this run may hold a generator, and are not those of the next.
-        form = Form(((), ())) if record.form.has_others else record.form
+        form = record.form if line.usual or not record.form.has_others else Form(((), ()))
         line.record = record._replace(form=form, draw=None, trifles=[])
         if line.direct:  # such kernels ask neither for the grad mode nor for what needs a gradient
             operands = [(s, layout._replace(requires_grad=False)) for s, layout in record.operands]
@@ -184,6 +212,22 @@ class Script:
 
 def _use(number: int, inputs: tuple[int, ...], written: dict[int, Value]) -> Use:
     return Use.WRITTEN if number in written else Use.READ if number in inputs else Use.PASSED
+
+
+def _usual(call: Call) -> Usual | None:
+    args = call.args
+    tensors = [index for index, value in enumerate(args) if isinstance(value, Tensor)]
+    others = [index for index in range(len(args)) if index not in tensors]
+    if call.kwargs or not others or not all([_is_plain(args[index]) for index in others]):
+        return None
+    return Usual(tuple(map(type, args)), itemgetter(*others), itemgetter(*others)(args), tensors)
+
+
+def _is_plain(value: object) -> bool:
+    """Whether all that equals it and has its type is the same. Not so for 0.0 and -0.0."""
+    if type(value) is list:
+        return all([type(item) is int for item in value])
+    return value is None or type(value) in (int, bool) or (type(value) is float and value != 0)
 
 
 def _look(layout: Layout) -> tuple[Any, ...]:

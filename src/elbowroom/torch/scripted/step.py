@@ -44,6 +44,7 @@ class ScriptedStep(Forward):
                 other.savings[:saves] == self.script.savings[:saves]
                 and all(map(Line.same_as, other.lines[:tick], self.script.lines))
                 and not any([stop.actions for stop in routine.schedule.forward[:tick]])
+                and self.unguarded <= other.unread
                 and all([n in other.weights for n in self.script.weights if n < len(self.homes)])
             ):
                 self.take(routine)

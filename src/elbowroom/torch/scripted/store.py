@@ -44,6 +44,8 @@ class Store:
         self.homes: list[Callable[[], UntypedStorage | None]] = []
         """For each value met so far, its storage. Lent values are looked up in `lent` instead."""
         self.lent: dict[int, tuple[Cell, Value]] = {}
+        self.unguarded: set[int] = set()
+        """Values that nothing depends on, and that need neither a cell nor a flag."""
         self.held: dict[int, UntypedStorage] = {}
         self.trifles: dict[int, Any] = {}
         self.fingerprints: dict[int, Fingerprint] = {}
