@@ -170,6 +170,8 @@ def test_a_raw_write_to_a_saved_tensor_is_what_backward_reads(layer):
 def test_a_buffer_that_is_updated_and_then_read_is_guarded():
     def step(model, scope, overwrite=False):
         with scope:
+            del model.middle
+            model.middle = lambda h: h * (model.x + 1)
             loss = model(model.x.add_(1) * 2)
             if overwrite:
                 model.x.numpy().fill(0.5)
