@@ -18,11 +18,13 @@ from elbowroom.devices import malloc
 from elbowroom.torch import session
 
 ROUNDS = 9
-BATCHES = {"llama": 8, "resnet": 16, "chain": 4096}
+CASES = ["llama:8", "llama:16", "resnet:16", "resnet:32", "chain:4096"]
+"""Workload and batch."""
 
 
-def compare(name):
-    workload = build(name, "cpu", batch=BATCHES[name])
+def compare(case):
+    name, _, batch = case.partition(":")
+    workload = build(name, "cpu", batch=int(batch))
     plain = peers.plain(workload)
     room = measure.peak(workload, plain) // 2
     by_extra = er.budget(extra=room)(plain)
@@ -35,7 +37,7 @@ def compare(name):
         for _ in range(3 + ROUNDS)
     ]
     ratio = median(limit / extra for extra, limit in times[3:])
-    print(f"{name}, {er.format_size(room)} of room: limit takes {ratio:.2f} times as long as extra")
+    print(f"{case}, {er.format_size(room)} of room: limit takes {ratio:.2f} times as long as extra")
 
 
 if __name__ == "__main__":
@@ -43,5 +45,5 @@ if __name__ == "__main__":
     for block in list(session.current().blocks):
         block.close(failed=False)
     print("malloc:", "glibc" if malloc.could_be_better() else "preloaded")
-    for name in sys.argv[1:] or BATCHES:
-        compare(name)
+    for case in sys.argv[1:] or CASES:
+        compare(case)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import compress
+from operator import attrgetter
 from typing import Any
 from weakref import ref
 
@@ -22,6 +23,8 @@ from elbowroom.torch.forecast import Forecast
 from elbowroom.torch.handles import Handle
 from elbowroom.torch.layouts import is_compact, layout_of
 from elbowroom.torch.scripted.script import Saving, Script
+
+_gradient = attrgetter("grad")
 
 Made = list[tuple[int, Cell, Tensor]]
 Written = dict[Value, tuple[Cell, Tensor]]
@@ -47,7 +50,7 @@ class Following(Follower):
         self._leaves: dict[int, ref[Tensor]] = {}
         self._leaf_on: dict[int, int] = {}
         """While tracing: for each value, the `id` of the first leaf that it was read through."""
-        self._awaiting: list[ref[Tensor]] = []
+        self._awaiting: list[Tensor] = []
         """The leaves that had no gradient as backward began."""
         self.handles = self._made = 0
         self._node_from = 0
@@ -157,14 +160,14 @@ class Following(Follower):
         """`given` are the gradients of the roots, and `how` all else that backward depends on."""
         leaves = [leaf for n in sorted(self._leaves) if (leaf := self._leaves[n]()) is not None]
         without = tuple([leaf.grad is None for leaf in leaves])
-        self._awaiting = list(map(ref, compress(leaves, without)))
+        self._awaiting = list(compress(leaves, without))
         tensors = [one for one in (*roots, *given) if isinstance(one, Tensor)]
         self.foreseeable = (
             self.foreseeable
             and len(tensors) == 2 * len(roots)
             and all([private.kind(tensor).dense for tensor in tensors])
             and private.hooks_ever() == self._hooks
-            and not any(map(private.has_hooks, leaves))
+            and not private.have_hooks(leaves)
             and not torch.is_anomaly_enabled()
         )
         ends: list[object] = []
@@ -219,7 +222,7 @@ class Following(Follower):
         self.finish(kept_to_script, self._script if self.foreseeable else None)
 
     def new_gradients(self) -> list[torch.UntypedStorage]:
-        found = [leaf.grad for one in self._awaiting if (leaf := one()) is not None]
+        found = map(_gradient, self._awaiting)
         return [g.untyped_storage() for g in found if g is not None and g.layout is torch.strided]
 
     def _meet(self, cell: Cell, tensor: Tensor) -> None:

@@ -134,7 +134,7 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 
 def with_version_of(owner: Tensor, data: Tensor) -> Tensor:
     """A tensor with the storage and layout of `data` that shares the version counter of `owner`."""
-    with _C._ForceDispatchKeyGuard(_DEFAULT_INCLUDE, _VIEWS_ONLY):
+    with views_only():
         tensor = owner.detach()
         tensor.data = data
     return tensor
@@ -142,7 +142,7 @@ def with_version_of(owner: Tensor, data: Tensor) -> Tensor:
 
 def hollow(tensor: Tensor) -> None:
     """Leave a tensor its version counter, and no data."""
-    with _C._ForceDispatchKeyGuard(_DEFAULT_INCLUDE, _VIEWS_ONLY):
+    with views_only():
         tensor.data = shared_empty(tensor.dtype, tensor.device)
 
 
@@ -156,8 +156,9 @@ def hooks_ever() -> int:
     return RemovableHandle.next_id
 
 
-def has_hooks(leaf: Tensor) -> bool:
-    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+def have_hooks(leaves: list[Tensor]) -> bool:
+    kinds = "_backward_hooks", "_post_accumulate_grad_hooks"
+    return any([any(map(attrgetter(kind), leaves)) for kind in kinds])
 
 
 def is_custom(node: Any) -> bool:
@@ -273,6 +274,11 @@ _VIEWS_ONLY = _ABOVE_MODES - _VERSIONS
 def backend_only() -> Any:
     """A guard under which operators go straight to their kernels: no autograd, autocast or mode."""
     return _C._ForceDispatchKeyGuard(_DEFAULT_INCLUDE, _BACKEND_ONLY)
+
+
+def views_only() -> Any:
+    """As `backend_only`, but views share version counters. It can be entered again once left."""
+    return _C._ForceDispatchKeyGuard(_DEFAULT_INCLUDE, _VIEWS_ONLY)
 
 
 def as_without_mode(versions: bool, autocast: tuple[str, ...]) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import call
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,7 @@ from elbowroom.torch.scripted.store import Store
 from elbowroom.torch.watch import is_parameter
 
 if TYPE_CHECKING:
-    from elbowroom.torch.engine import Engine
+    from elbowroom.torch.engine import Engine, Graph
 
 DIFFERS: Any = object()
 """In place of a result: nothing has been run, and the engine must."""
@@ -43,6 +43,8 @@ class Forward(Store):
         self.has_acted = False
         self.is_stuck = False
         """No script can go on from here."""
+        self._views_only = private.views_only()
+        self._graph: Callable[[], Graph | None] = nothing
         self.take(routine)
 
     def take(self, routine: Routine) -> None:
@@ -70,10 +72,10 @@ class Forward(Store):
             self.draws[tick] = draw = Draw(traits, engine.device, args, kwargs)
             if line.record is not None and not draw.repeats:
                 return DIFFERS
-        stop = self.schedule.forward[tick]
-        if stop.actions:
+        actions, need = self.schedule.forward[tick]
+        if actions:
             self.has_acted = True
-        if (stop.actions and not self.perform(stop.actions)) or not self.has_room(stop.need):
+        if (actions and not self.perform(actions)) or not self.has_room(need):
             self.is_stuck = True
             return DIFFERS
         if line.written:
@@ -123,11 +125,15 @@ class Forward(Store):
         elif not self._saves_lent(value, tensor):
             return None
         if not original:
-            with private.no_modes():
+            with self._views_only:
                 tensor = tensor.detach()
-        handle = Handle(tensor, original, self.engine.graph(), self.first + number)
+        handle = Handle(tensor, original, self._graph() or self._new_graph(), self.first + number)
         self.handles.append(ref(handle))
         return handle
+
+    def _new_graph(self) -> Graph:
+        self._graph = ref(graph := self.engine.graph())
+        return graph
 
     def _saves_lent(self, number: int, tensor: Tensor) -> bool:
         if not private.kind(tensor).dense:
@@ -155,7 +161,7 @@ class Forward(Store):
 
     def _check_operands(self, tensors: Sequence[Tensor], line: Line) -> list[Tensor] | None:
         """The operands that have flags. None if any operand is not the expected one."""
-        flagged, homes, moved = [], self.homes, False
+        flagged, homes, unguarded, moved = [], self.homes, self.unguarded, False
         try:
             for t, (value, use, look, offset) in zip(tensors, line.operands):  # noqa: B905
                 if type(t) not in ORDINARY:
@@ -165,9 +171,9 @@ class Forward(Store):
                 if (value >= len(homes) or homes[value] is _unmet) and not self._meet(value, t):
                     return None
                 if homes[value]() is t.untyped_storage():
-                    if is_flagged(t) == (value in self.unguarded):
+                    if (guarded := is_flagged(t)) == (value in unguarded):
                         return None
-                    if value not in self.unguarded:
+                    if guarded:
                         flagged.append(t)
                 elif (cell := self._lent_cell(value, t)) is None or not self._guard(cell, t, use):
                     return None
