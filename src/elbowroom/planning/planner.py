@@ -24,7 +24,10 @@ from elbowroom.planning.values import Claim
 
 _UNLIMITED = 1 << 60
 _SECONDS_PER_EFFORT = 2.5e-6
-_STEPS_OF_EFFORT = 1.3
+_SEARCH_STEPS, _ALL_STEPS = 1.3, 1.8
+"""The effort of the search, and of all planning, in steps."""
+_FIXED_EFFORT = 24
+"""For each event: what is simulated however short the search is."""
 _SECONDS_SAVED_BY_A_SCRIPT = 1e-4
 """For each operator."""
 _ROUNDS = 12
@@ -76,11 +79,12 @@ def make_plan(trace: Trace, scripted: bool) -> Plan:
 
 def best_outcome(trace: Trace, room: int) -> Outcome:
     best = latest = simulate(trace, room)
-    if not best.cues:
+    step = trace.cost / _SECONDS_PER_EFFORT
+    effort = int(min(_SEARCH_STEPS * step, _ALL_STEPS * step - _FIXED_EFFORT * len(trace.events)))
+    if not best.cues or effort <= 0:
         return best
     line = Timeline(trace)
     spare = max([one.nbytes + one.scratch for one in trace.packings.values()], default=0)
-    effort = int(_STEPS_OF_EFFORT * trace.cost / _SECONDS_PER_EFFORT)
     # If the online policy had to evict a value twice, its checkpoints may be ill placed.
     afresh = len({cue.value for cue in best.cues}) < len(best.cues)
     for restart in range(_RESTARTS):
