@@ -173,8 +173,9 @@ def test_the_search_sees_that_n_fits_and_the_next_does_not(start, answer, refuse
 
 
 def test_the_largest_batch_grows_when_memory_is_saved(quick_collections):
-    workload = workloads.build("unet", layers=2, batch=1, width=8, pixels=32)
-    memory = er.parse_size("2MB")
+    # With other numbers of channels, a convolution's workspace is not known for certain.
+    workload = workloads.build("unet", layers=2, batch=1, width=16, pixels=32)
+    memory = er.parse_size("4MB")
     plain, *others = found = largest_batch.compare(workload, memory, rounds=1)
     assert all(one.batch > plain.batch > 0 for one in others)
     assert all(0 < one.nbytes <= memory and not one.exceeded for one in found)
