@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import isqrt
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -227,6 +228,60 @@ def lstm(layers=100, batch=224, *, width=192):
     return Workload(cell, blocks, objective, draw).with_batch(batch)
 
 
+class RawKernel(torch.autograd.Function):
+    """Writes through raw pointers, as a Triton or C++ kernel does, so its result has no recipe."""
+
+    @staticmethod
+    def forward(ctx, x, scale):
+        out = torch.empty_like(x)
+        result = out.numpy()
+        np.tanh(np.multiply(x.detach().numpy(), scale.detach().numpy(), out=result), out=result)
+        ctx.save_for_backward(x, scale, out)
+        return out
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, scale, out = ctx.saved_tensors
+        inner = torch.ops.aten.tanh_backward(gradient, out)
+        return inner * scale, (inner * x).sum(0)
+
+
+class _RawLayer(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.scale = nn.Parameter(1 + torch.rand(width) / 4)
+
+    def forward(self, x):
+        return RawKernel.apply(x, self.scale)
+
+
+def raw(layers=60, batch=4096, *, width=512):
+    """Every activation comes from a raw kernel. It runs on a CPU only."""
+    model = nn.Sequential(*(_RawLayer(width) for _ in range(layers)))
+
+    def draw(n):
+        return (torch.randn(n, width),)
+
+    return Workload(model, list(model), lambda x: model(x).square().mean(), draw).with_batch(batch)
+
+
+def compiled(layers=24, batch=8, *, width=192, tokens=256):
+    """A transformer whose blocks are each compiled by Inductor."""
+    blocks = [
+        nn.TransformerEncoderLayer(
+            width, max(1, width // 64), 4 * width, 0.0, "gelu", batch_first=True, norm_first=True
+        )
+        for _ in range(layers)
+    ]
+    model = nn.Sequential(*(torch.compile(block, fullgraph=True) for block in blocks))
+
+    def draw(n):
+        return (torch.randn(n, tokens, width, requires_grad=True),)
+
+    return Workload(model, blocks, lambda x: model(x).square().mean(), draw).with_batch(batch)
+
+
+WITHOUT_RECIPES = {"raw": raw, "compiled": compiled}
 WORKLOADS = {make.__name__: make for make in (gpt2, llama, vit, resnet, unet, chain, lstm)}
 TRANSFORMERS = ("gpt2", "llama", "vit")
 
@@ -238,6 +293,7 @@ GPU_SIZES = {
     "unet": {"batch": 16, "width": 64, "pixels": 256},
     "chain": {"batch": 8192, "width": 768},
     "lstm": {"batch": 1024, "width": 1024},
+    "compiled": {"layers": 12, "width": 1024, "tokens": 1024},
 }
 """At the default sizes a GPU would only wait for Python. These are meant for a card of 16 GiB."""
 
@@ -246,4 +302,4 @@ def build(name, device="cpu", **sizes):
     """The same weights and data every time, at the device's default for any size not given."""
     torch.manual_seed(0)
     defaults = {} if device == "cpu" else GPU_SIZES[name]
-    return WORKLOADS[name](**defaults | sizes).to(device)
+    return (WORKLOADS | WITHOUT_RECIPES)[name](**defaults | sizes).to(device)

@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -27,6 +28,25 @@ def pytester(pytester, monkeypatch):
     for name in ("CI", "BUILD_NUMBER", "COLUMNS"):
         monkeypatch.delenv(name, raising=False)
     return pytester
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """An empty folder on a disk. On some systems the usual place for those is in memory."""
+    from elbowroom.devices.disks import is_in_memory
+
+    beside = Path(__file__).parent if is_in_memory(tmp_path) else tmp_path
+    with tempfile.TemporaryDirectory(dir=beside) as name:
+        yield Path(name)
+
+
+@pytest.fixture
+def instant_tier(monkeypatch):
+    """Tiers seem so fast that parking beats every other way to evict. The transfers are real."""
+    from elbowroom.planning.tiers import Speed
+
+    speed = Speed(1e-9, 1e-15, 1e-15, 1e-9)
+    monkeypatch.setattr("elbowroom.torch.tiers.base.MeasuredTier.speed", lambda _: speed)
 
 
 @pytest.fixture

@@ -61,14 +61,14 @@ def assert_identical(ours, plain):
     torch.testing.assert_close(ours, plain, rtol=0, atol=0, equal_nan=True)
 
 
-def check(build, step=train, share=0.5, bounded=True, device="cpu"):
+def check(build, step=train, share=0.5, bounded=True, device="cpu", **terms):
     """The step gives plain's results under `share` of plain's peak, by evicting.
 
     It is run three times: by the online policy, traced, and by its plan.
     """
     plain_peak, plain = observe(build, step, nullcontext(), device)
     extra = int(plain_peak * share)
-    fit = er.budget(extra=extra)
+    fit = er.budget(extra=extra, **terms)
     for _ in range(3):
         peak, ours = observe(build, step, fit, device)
         assert_identical(ours, plain)
@@ -85,8 +85,8 @@ class Storm(Ceiling):
 
 
 @contextmanager
-def storm():
-    with er.budget(extra="1TB", device="cpu") as fit:
+def storm(fit=None):
+    with fit or er.budget(extra="1TB", device="cpu") as fit:
         block = session.current().blocks[-1]
         block.account.ceilings.append(Storm(TensorBytes(), 1 << 60))
         block.engine.update_accounts()

@@ -111,7 +111,9 @@ def test_min_size():
         ({"device": "gpu"}, "unknown device 'gpu'. A budget can be for: cpu"),
         ({"device": "cuda:99"}, "unknown device 'cuda:99'"),
         ({"device": "meta"}, "unknown device"),
-        ({"offload": "host"}, "offload is not available"),
+        ({"offload": "cpu"}, 'a folder on a disk, or "host".*no folder'),
+        ({"offload": ""}, "no folder ''"),
+        ({"offload_limit": "1GB"}, "needs a place"),
     ],
 )
 def test_bad_arguments_are_refused_at_once(arguments, message):

@@ -1,7 +1,8 @@
 """Generated programs, under tight budgets and under constant eviction, against plain PyTorch.
 
 PROGRAMS sets how many are run, and SEED which. `make programs` runs 20,000 on fresh budgets, and
-5,000 on budgets that have a plan.
+5,000 on budgets that have a plan. It runs half as many again with parking forced on, and with
+a tier that has time for some tensors only.
 """
 
 import os
@@ -18,6 +19,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import elbowroom as er
+from elbowroom.planning.tiers import Speed
+from elbowroom.torch.tiers.base import MeasuredTier
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -249,14 +252,14 @@ def execute(program, ending, scope):
         registers = bits(registers)
         if ending in INSIDE:
             backward()
-    evictions = fit.report.evictions if fit else 0
+    report = fit and fit.report
     if ending not in INSIDE:
         with scope() if ending == "in another block" else nullcontext():
             backward()
     state = [world.weight, world.bias, world.batch, world.mean, world.variance]
     seen = {"loss": loss, "state": state, "gradients": [world.weight.grad, world.bias.grad]}
     seen["generators"] = torch.get_rng_state(), world.generator.get_state()
-    return bits(seen) | {"registers": registers, "errors": errors}, evictions
+    return bits(seen) | {"registers": registers, "errors": errors}, report
 
 
 @pytest.fixture(autouse=True)
@@ -264,9 +267,21 @@ def packing_is_cheap(monkeypatch):
     monkeypatch.setattr("elbowroom.torch.costs.passes", lambda *_: 1e-6)
 
 
-def test_programs():
-    count = int(os.environ.get("PROGRAMS", 150))
-    tally = dict.fromkeys(["programs", "evicted", "refused", "stopped"], 0)
+@pytest.fixture(params=["no parking", "all parked", "some parked"])
+def terms(request, folder, monkeypatch):
+    if request.param == "no parking":
+        return {}
+    # At the lower speed, the tier has time for one tensor in every three operators or so.
+    per_byte = 1e-15 if request.param == "all parked" else 1e-8
+    speed = Speed(1e-9, per_byte, per_byte, 1e-9)
+    monkeypatch.setattr(MeasuredTier, "speed", lambda _: speed)
+    return {"offload": folder}
+
+
+def test_programs(terms):
+    count = int(os.environ.get("PROGRAMS", 160)) // (4 if terms else 1)
+    tally = dict.fromkeys(["programs", "evicted", "parked", "refused", "stopped"], 0)
+    stormy = er.budget(extra="1TB", device="cpu", **terms)
 
     @seed(int(os.environ.get("SEED", 0)))
     @settings(max_examples=count, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -275,29 +290,33 @@ def test_programs():
         tally["programs"] += 1
         plain, _ = execute(program, ending, nullcontext)
         try:
-            scope = storm if tensors is None else lambda: er.budget(extra=tensors * TENSOR + SLACK)
+            scope = partial(storm, stormy if terms else None)
+            tight = partial(er.budget, extra=(tensors or 0) * TENSOR + SLACK, **terms)
             try:
-                ours, evictions = execute(program, ending, scope)
+                ours, report = execute(program, ending, tight if tensors else scope)
             except er.BudgetExceeded:
                 tally["refused"] += 1
-                ours, evictions = execute(program, ending, storm)
+                ours, report = execute(program, ending, scope)
         except er.CannotRecompute:
             assert UNSEEN_WRITES & {name for name, *_ in program}
             tally["stopped"] += 1
             return
         assert [part for part in plain if ours[part] != plain[part]] == []
-        tally["evicted"] += evictions > 0
+        tally["evicted"] += report.evictions > 0
+        tally["parked"] += report.offloaded_bytes > 0
 
     run()
     print(tally)
+    assert tally["parked"] > 0.4 * tally["programs"] or not terms
     assert tally["evicted"] > 0.6 * tally["programs"]
     assert tally["stopped"] < 0.02 * tally["programs"]
 
 
-def test_programs_on_warmed_budgets():
+def test_programs_on_warmed_budgets(terms):
     """A budget learns one program, and is then given that program with a few changes."""
-    count = max(int(os.environ.get("PROGRAMS", 0)) // 4, 80)
-    tally = dict.fromkeys(["programs", "scripted", "evicted", "changed", "refused", "stopped"], 0)
+    count = max(int(os.environ.get("PROGRAMS", 0)) // 4, 80) // (4 if terms else 1)
+    counted = "programs", "scripted", "evicted", "parked", "changed", "refused", "stopped"
+    tally = dict.fromkeys(counted, 0)
 
     @seed(int(os.environ.get("SEED", 0)))
     @settings(max_examples=count, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -314,14 +333,15 @@ def test_programs_on_warmed_budgets():
         for place, replaces, step in edits:
             changed[place % len(changed) : place % len(changed) + replaces] = [step]
         room = (tensors + 12 * any(name == "mask" for name, *_ in program)) * TENSOR + SLACK
-        fit = er.budget(extra=room)
+        fit = er.budget(extra=room, **terms)
         try:
             plain, _ = execute(program, ending, nullcontext)
             for _ in range(3):
-                ours, evictions = execute(program, ending, lambda: fit)
+                ours, report = execute(program, ending, lambda: fit)
                 assert [part for part in plain if ours[part] != plain[part]] == []
             tally["scripted"] += fit.report.scripted_steps
-            tally["evicted"] += fit.report.scripted_steps and evictions > 0
+            tally["evicted"] += report.scripted_steps and report.evictions > 0
+            tally["parked"] += report.scripted_steps and report.offloaded_bytes > 0
             plain, _ = execute(changed, other_ending or ending, nullcontext)
             ours, _ = execute(changed, other_ending or ending, lambda: fit)
             assert [part for part in plain if ours[part] != plain[part]] == []
@@ -335,5 +355,6 @@ def test_programs_on_warmed_budgets():
     run()
     print(tally)
     assert tally["evicted"] > 0.05 * tally["programs"]  # 15 to 55%, by the seed
+    assert tally["parked"] > 0 or not terms
     assert tally["changed"] > 0.6 * tally["programs"]
     assert tally["stopped"] < 0.03 * tally["programs"]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Literal, ParamSpec, Self, TypeVar
 
 from elbowroom.core.errors import BadType, BadValue
 from elbowroom.core.frameworks import disabled, require_torch
@@ -82,7 +84,8 @@ def budget(
     extra: Size | None = None,
     device: str | int | torch.device | None = None,
     min_size: Size | None = None,
-    offload: None = None,
+    offload: str | os.PathLike[str] | None = None,
+    offload_limit: Size | None = None,
     detail: bool = False,
 ) -> Budget:
     """Run PyTorch code within a ceiling, by evicting saved activations and recomputing them.
@@ -94,7 +97,10 @@ def budget(
         extra: Instead of `limit`, a ceiling on the tensor bytes that the block adds.
         device: Default: the device that the block computes on.
         min_size: Tensors at or under this size are never evicted.
-        offload: Must be None. Tensors are recomputed, never parked.
+        offload: Where tensors may be parked, if that is cheaper than recomputing them or they have
+            no recipe: a folder on a disk, or "host" for a GPU's pinned host memory.
+        offload_limit: The most bytes to park. Default: nearly all that the disk has free, or half
+            of the host's free memory, shared among the ranks of this machine.
         detail: Also record modules, source lines and a trace for the report. This slows the step.
     """
     if callable(limit):
@@ -104,12 +110,14 @@ def budget(
             "give either limit or extra, not both: limit counts all that the process holds, "
             "and extra only what the block adds."
         )
-    if offload is not None:
-        raise BadValue("offload is not available in this version: leave it out.")
+    if offload is None and offload_limit is not None:
+        raise BadValue('offload_limit needs a place to park: give offload a folder, or "host".')
     terms = Terms(
         limit=None if limit is None else parse_limit(limit),
         extra=None if extra is None else parse_size(extra),
         min_size=0 if min_size is None else parse_size(min_size),
+        offload=None if offload is None else _place(offload),
+        offload_limit=None if offload_limit is None else parse_size(offload_limit),
     )
     if device is not None and not disabled():
         require_torch()
@@ -119,6 +127,23 @@ def budget(
     fit = Budget(terms)
     fit.detail = detail
     return fit
+
+
+def _place(offload: object) -> Literal["host"] | Path:
+    forms = 'offload is a folder on a disk, or "host" for pinned host memory'
+    if not isinstance(offload, str | os.PathLike):
+        raise BadType(f"{forms}, not {offload!r}.")
+    name = os.fsdecode(offload)
+    if isinstance(offload, str) and name.strip().lower() == "host":
+        return "host"
+    folder = os.path.abspath(os.path.expanduser(name if os.path.isdir(name) else name.strip()))
+    if not disabled():
+        if not (name.strip() and os.path.isdir(folder)):
+            raise BadValue(f"{forms}, and there is no folder {folder if name.strip() else name!r}.")
+        from elbowroom.devices.disks import check_folder
+
+        check_folder(Path(folder))
+    return Path(folder)
 
 
 def open_block(terms: Terms) -> Block | None:

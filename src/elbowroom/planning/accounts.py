@@ -12,6 +12,7 @@ from elbowroom.core.errors import ThresholdWarning
 from elbowroom.core.sizes import format_size
 from elbowroom.planning.gauges import Gauge, TensorBytes
 from elbowroom.planning.logbook import Logbook
+from elbowroom.planning.tiers import Tier
 from elbowroom.planning.values import Need
 from elbowroom.report.record import Report
 
@@ -31,6 +32,10 @@ class Breach(NamedTuple):
     least: int | None
     exhausted: bool = True
     """All that could be evicted has been."""
+    missing: int = 0
+    """Bytes, where they are known."""
+    hopeless: bool = False
+    """There is room, but too much has to be recomputed."""
 
 
 class Ceiling:
@@ -58,6 +63,7 @@ class Ceiling:
                     f"{format_size(need.certain)} more does not fit: {format_size(level)} of "
                     f"{self} is taken.",
                     level + max(need.certain, 1),
+                    missing=level + need.certain - self.size,
                 )
             if not gauge.sees_workspaces:
                 self.doubt = max(self.doubt, level + need.cautious - self.size)
@@ -76,6 +82,19 @@ class Ceiling:
                 return False
         gauge.expect(need)
         return gauge.high <= self.size
+
+    def spares(self, need: Need) -> bool:
+        """Take the certain part of `need`, if all of it fits and leaves no cause to evict."""
+        gauge = self.gauge
+        wanted = self._wanted(need) + min(gauge.stride, self._room // 16)
+        if self.tensors.level + wanted > self._room:  # settling is slow, and would not help
+            return False
+        if gauge.shortfall(self.size, wanted) > 0:
+            self._room = max(self.size - gauge.settle(self.size) + self.tensors.level, 0)
+            if gauge.shortfall(self.size, wanted) > 0:
+                return False
+        gauge.expect(Need(need.certain, need.certain))
+        return True
 
     def is_safe_for(self, peak: int) -> bool:
         """Whether no allocation will fail while tensors grow by `peak`, and none is retried."""
@@ -185,6 +204,9 @@ class Threshold(Ceiling):
     def offers(self, need: Need) -> bool:
         return not self.size or super().offers(need)
 
+    def spares(self, need: Need) -> bool:
+        return not self.size or super().spares(need)
+
     def is_safe_for(self, peak: int) -> bool:
         return True
 
@@ -230,10 +252,12 @@ class Account:
     surprise: int = 0
     """What earlier blocks saw appear unannounced."""
     detail: bool = False
+    tier: Tier | None = None
     training: bool = False
     evictions: int = 0
     recomputed_ops: int = 0
     packed_bytes: int = 0
+    offloaded_bytes: int = 0
     planned_steps: int = 0
     scripted_steps: int = 0
     cost: float = 0.0
@@ -244,6 +268,7 @@ class Account:
     def __post_init__(self) -> None:
         for ceiling in self.ceilings:
             ceiling.tensors = self.tensors
+        self._waited = self.tier.waited if self.tier else 0.0
         self.log = Logbook(self.ceilings[0].gauge, self.tensors, self.detail)
 
     def begin_training(self) -> None:
@@ -273,6 +298,7 @@ class Account:
             peak_bytes=max(shown.peak, shown.gauge.high),
             evictions=self.evictions,
             recomputed_ops=self.recomputed_ops,
+            offloaded_bytes=self.offloaded_bytes,
             recompute_share=self.recompute_cost / ((self.cost + self.recompute_cost) or 1),
             kept_bytes=self.kept_bytes,
             notes=tuple(notes),
@@ -281,4 +307,6 @@ class Account:
             scripted_steps=self.scripted_steps,
             refusal=refused.problem if refused else None,
             least_bytes=refused.least if refused else None,
+            tier=str(self.tier) if self.tier else None,
+            waited_seconds=self.tier.waited - self._waited if self.tier else 0.0,
         )

@@ -82,7 +82,12 @@ class BudgetedPool(Pool):
         for _, ceiling in self._ceilings:
             ceiling.gauge.surprise = max(ceiling.gauge.surprise, 2 * nbytes)
 
+    def remedy(self, breach: Breach) -> str:
+        """What a refusal has to say about parking."""
+        return ""
+
     def refuse(self, account: Account, breach: Breach) -> BudgetExceeded:
+        breach = breach._replace(problem=f"{breach.problem}\n{self.remedy(breach)}".strip())
         census = self.census(account, pinned=breach.exhausted)
         kept = [one for one in census if one.reason is not Reason.ROOM]
         for one in {account, *self.accounts}:
@@ -122,4 +127,4 @@ class BudgetedPool(Pool):
                 f"So little of {account.ceilings[0]} is left for activations that recomputation "
                 f"has cost over {_HOPELESS_RATIO} times the step itself."
             )
-            raise self.refuse(account, Breach(problem, None))
+            raise self.refuse(account, Breach(problem, None, hopeless=True))

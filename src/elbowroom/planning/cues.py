@@ -24,11 +24,25 @@ class Cue(NamedTuple):
     until: int
 
 
+class Moves(NamedTuple):
+    """What a plan parks."""
+
+    sends: tuple[Cue, ...] = ()
+    """From when each value can be sent, up to its eviction."""
+    headroom: int = 0
+    """Bytes that fetching ahead has to leave free."""
+
+
 class Cues:
     def __init__(self, cues: Iterable[Cue]) -> None:
         self._waiting = deque(cues)
 
-    def take(self, tick: int, values: Sequence[Callable[[], Value | None]]) -> Claim | None:
+    def take(
+        self,
+        tick: int,
+        values: Sequence[Callable[[], Value | None]],
+        accept: Callable[[Claim], bool] = bool,
+    ) -> Claim | None:
         """`values` are those that the step has met so far, by number."""
         waiting = self._waiting
         while waiting and waiting[0].until <= tick:
@@ -37,7 +51,7 @@ class Cues:
             if cue.since <= tick < cue.until and cue.value < len(values):
                 value = values[cue.value]()
                 claim = None if value is None else value.claim()
-                if claim is not None and claim.data is not None:
+                if claim is not None and claim.data is not None and accept(claim):
                     del waiting[index]
                     return claim
         return None

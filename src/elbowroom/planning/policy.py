@@ -12,9 +12,10 @@ An entry is priced again when it comes up, and moved if its neighbours have chan
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from itertools import count
-from math import log2
+from math import inf, log2
 from weakref import ref
 
 from elbowroom.planning.values import Claim, Recipe, Region, Value
@@ -27,6 +28,8 @@ _tickets = count(1)
 
 _Entry = tuple[int, int, "ref[Claim]"]
 """Last use, ticket, claim."""
+Price = Callable[[Claim], float]
+"""The seconds that evicting a claim costs. Infinite if it cannot go."""
 
 
 def packs_cheaper(value: Value) -> bool:
@@ -34,6 +37,11 @@ def packs_cheaper(value: Value) -> bool:
     if packing is None or recipe is None:
         return False
     return packing.pack_cost + packing.unpack_cost < _run_cost(recipe, set())
+
+
+def rebuilding_cost(claim: Claim) -> float:
+    value = claim.value
+    return inf if value.recipe is None else eviction_cost(value, value.recipe)
 
 
 def eviction_cost(value: Value, recipe: Recipe) -> float:
@@ -59,7 +67,7 @@ def _run_cost(recipe: Recipe, regions: set[Region]) -> float:
                 continue
             if (claim := source.claim()) is not None and claim.debt is not None:
                 regions.add(claim.debt.region.root())
-            else:
+            elif claim is None or claim.parked is None:
                 seen.add(source.recipe)
                 todo.append(source.recipe)
     return cost + sum([max(region.cost, 0.0) for region in regions])
@@ -74,23 +82,30 @@ class Victims:
         self._put_off: list[_Entry] = []
         self._patience = _PATIENCE
         self._tidy_at = 0
+        self.twin: Victims | None = None
+        """While there is a tier: the same claims, to be ranked for sending."""
 
     def offer(self, claim: Claim) -> None:
         """Add a claim, or say that its cost may have fallen."""
-        if claim.value.recipe is not None and claim.value.nbytes:
-            claim.ticket = ticket = next(_tickets)
-            self._unpriced.append((0, ticket, ref(claim)))
-            if ticket > self._tidy_at:
-                self._tidy(ticket)
+        if (claim.value.recipe is not None or self.twin) and claim.value.nbytes:
+            claim.ticket = next(_tickets)
+            self.put_back(claim)
+            if self.twin:
+                self.twin.put_back(claim)
 
-    def take(self, position: int) -> Claim | None:
+    def put_back(self, claim: Claim) -> None:
+        self._unpriced.append((0, claim.ticket, ref(claim)))
+        if claim.ticket > self._tidy_at:
+            self._tidy(claim.ticket)
+
+    def take(self, position: int, price_of: Price) -> Claim | None:
         """Remove and return the best victim when the program is at `position`."""
         shelves = self._shelves
         self._patience -= 1
         if self._patience < 0:
             self.reconsider()
         while self._unpriced:
-            if found := _priced(self._unpriced.pop()):
+            if found := _priced(self._unpriced.pop(), price_of):
                 self._shelve(*found)
         while shelves:
             best = min(
@@ -99,7 +114,7 @@ class Victims:
             entry = heappop(shelves[best])
             if not shelves[best]:
                 del shelves[best]
-            if found := _priced(entry):
+            if found := _priced(entry, price_of):
                 claim, price = found
                 if price <= best and claim.value.last_use <= entry[0]:
                     return claim
@@ -136,10 +151,9 @@ def _claim(entry: _Entry) -> Claim | None:
     return claim if claim and claim.ticket == entry[1] and claim.data is not None else None
 
 
-def _priced(entry: _Entry) -> tuple[Claim, float] | None:
+def _priced(entry: _Entry, price_of: Price) -> tuple[Claim, float] | None:
     claim = _claim(entry)
-    if claim is None or claim.value.recipe is None:
+    if claim is None or (cost := price_of(claim)) == inf:
         return None
-    per_byte = eviction_cost(claim.value, claim.value.recipe) / claim.value.nbytes
-    shelf = round(log2(per_byte) * _SHELVES_PER_DOUBLING)
+    shelf = round(log2(cost / claim.value.nbytes) * _SHELVES_PER_DOUBLING)
     return claim, 2 ** (shelf / _SHELVES_PER_DOUBLING)

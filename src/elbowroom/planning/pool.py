@@ -1,13 +1,14 @@
 """Eviction and replay, for any framework.
 
-Invariant: every live claim has its data, or a debt whose claims keep the same promise. So whatever
-autograd has saved can always be rebuilt, and nothing else is kept: a value that no claim reaches
-dies when the program drops it, exactly as without a budget.
+Invariant: every live claim has its data, or a parcel, or a debt whose claims keep the same promise.
+So whatever autograd has saved can always be rebuilt, and nothing else is kept: a value that no
+claim reaches dies when the program drops it, exactly as without a budget.
 
 To evict is to trade a claim's data for a debt. To restore is to pay debts, oldest first. A replay
 in program order needs no more room than that stretch of the program did, and no recursion.
 
-A packed value has a debt like any other, whose one input is its packed form.
+A packed value has a debt like any other, whose one input is its packed form. A parked value has
+none, so a replay stops there: see `parking`.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from typing import Any
 from weakref import WeakSet
 
 from elbowroom.core.errors import CannotRecompute
-from elbowroom.planning.policy import Victims, packs_cheaper
+from elbowroom.planning.policy import Victims, packs_cheaper, rebuilding_cost
 from elbowroom.planning.values import Claim, Debt, Need, Packing, Recipe, Slot, Value, nothing
 from elbowroom.report.reasons import Reason
 
@@ -72,8 +73,19 @@ class Pool(ABC):
     @abstractmethod
     def count_eviction(self, value: Value) -> None: ...
 
+    @abstractmethod
+    def unpark(self, claim: Claim, last_try: bool) -> bool:
+        """Give a parked claim its data. If there is no room, do as `make_room` does."""
+
+    @abstractmethod
+    def drop_parcel(self, claim: Claim) -> None:
+        """The claim's data is about to be lent or overwritten."""
+
+    def price(self, claim: Claim) -> float:
+        return rebuilding_cost(claim)
+
     def next_victim(self) -> Claim | None:
-        return self.victims.take(self.position)
+        return self.victims.take(self.position, self.price)
 
     def save(self, value: Value) -> Slot:
         """Keep a resident value available for as long as the returned slot lives."""
@@ -118,7 +130,7 @@ class Pool(ABC):
 
     def owe(self, claim: Claim) -> bool:
         """Give a claim a debt, so that it can do without its data. False if it has no recipe."""
-        if claim.debt is not None:
+        if claim.debt is not None or (claim.parked is not None and claim.data is None):
             return True
         wanted_by: dict[Claim, Claim] = {}  # also keeps new claims alive until debts hold them
         owing = self._trace(claim, wanted_by)
@@ -187,7 +199,7 @@ class Pool(ABC):
                 source = self._claim(value)
                 if source not in wanted_by:
                     wanted_by[source] = claim
-                    if source.data is None and source.debt is None:
+                    if source.data is None and source.debt is None and source.parked is None:
                         todo.append(source)
         return owing
 
@@ -199,10 +211,7 @@ class Pool(ABC):
             self.victims.put_off(claim)
             return 0
         self.check(value)
-        if claim.data is None:
-            return 0
-        left = self._pack(claim) if packs_cheaper(value) else 0
-        if not self.owe(claim):
+        if claim.data is None or (left := self._set_aside(claim)) is None:
             return 0
         claim.data = None
         if (data := value.home()) is not None:
@@ -211,6 +220,11 @@ class Pool(ABC):
             return 0
         self.count_eviction(value)
         return value.nbytes - left
+
+    def _set_aside(self, claim: Claim) -> int | None:
+        """Let a claim do without its data. Returns the bytes left behind; None if it cannot."""
+        left = self._pack(claim) if packs_cheaper(claim.value) else 0
+        return left if self.owe(claim) else None
 
     def _pack(self, claim: Claim) -> int:
         """Returns the bytes of the packed form, or 0 if none was made."""
@@ -244,9 +258,9 @@ class Pool(ABC):
                     return False
                 for value in debts.pop().recipe.inputs:
                     locked[value] -= 1
+            return target.data is not None or self.unpark(target, last_try)
         finally:
             self._locked = {}
-        return True
 
     def _debts_behind(self, target: Claim) -> list[Debt]:
         """What must be replayed to restore `target`, latest first."""
@@ -256,7 +270,7 @@ class Pool(ABC):
             claim = todo.pop()
             if claim.data is not None:
                 self.check(claim.value)
-            if claim.data is not None:
+            if claim.data is not None or claim.parked is not None:
                 continue
             if not self.owe(claim) or claim.debt is None:
                 raise CannotRecompute(_OVERWRITTEN)
@@ -268,6 +282,9 @@ class Pool(ABC):
 
     def _replay(self, debt: Debt, last_try: bool) -> bool:
         recipe, claims = debt.recipe, debt.claims
+        for source in claims:
+            if source.data is None and source.parked and not self.unpark(source, last_try):
+                return False
         copied = [index for index in recipe.overwrites if not _expendable(claims[index].value)]
         need = recipe.need.plus(sum([claims[index].value.nbytes for index in copied]))
         if not self.make_room(need, last_try):
@@ -276,6 +293,7 @@ class Pool(ABC):
         for index in recipe.overwrites:
             value = claims[index].value
             if _expendable(value):
+                self.drop_parcel(claims[index])
                 claims[index].data, value.home = None, nothing
             else:
                 if index not in copied:  # making room has just made something depend on it
@@ -289,8 +307,8 @@ class Pool(ABC):
                 self.victims.offer(claim)
         recipe.debt = nothing
         debt.region.root().cost -= recipe.cost
-        for claim in claims:
-            self.victims.offer(claim)
+        for source in claims:
+            self.victims.offer(source)
         return True
 
 

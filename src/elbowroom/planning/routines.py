@@ -8,7 +8,7 @@ A step follows the plan for as long as its marks agree.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 from weakref import ref
@@ -27,6 +27,8 @@ _MOST_MARKS = 200_000
 _MOST_WASTED = 8
 _MOST_MISSES = 2
 _NEVER = 1 << 60
+_CAUTION = 1.25
+"""A plan takes its tier to be this much slower than measured, and more each time it is let down."""
 _firsts = count(0, 1 << 32)
 
 
@@ -47,6 +49,7 @@ class Routine:
     misses: int = 0
     """How many of its latest runs in a row did not go as planned."""
     patience: int = 1
+    caution: float = _CAUTION
     log: StepLog | None = None
     """Of its latest run without a script."""
 
@@ -108,12 +111,15 @@ class Follower:
         self.tick = 0
         self.pressed = False
         self.recompute_cost = 0.0
+        self.waited = 0.0
+        """For its tier, as measured, in modelled seconds."""
         self.plan: Plan | None = None
         self.left: Routine | None = None
         """The routine whose script the step had to leave."""
         self.tracer: Tracer | None = None
         self._routines, self._candidates = routines, routines.known
         self._cues: Cues | None = None
+        self._sends: Cues | None = None
         wanted = [one for one in self._candidates if routines.wants_trace(one)]
         self.plans = bool(wanted)
         """Its trace is to give a plan."""
@@ -145,6 +151,10 @@ class Follower:
         self.pressed = True
         return self._cues.take(self.tick, self.values) if self._cues else None
 
+    def send_planned(self, send: Callable[[Claim], bool]) -> None:
+        while self._sends and self._sends.take(self.tick, self.values, send):
+            pass
+
     def finish(self, kept_to_script: bool, script: Any = None) -> Routine:
         """The step's backward has ended. A traced step gives its script, if it can have one."""
         routines = self._routines
@@ -156,7 +166,8 @@ class Follower:
                 trace = self.tracer.finish()
                 if routines.on_trace is not None:
                     routines.on_trace(trace)
-                plan = make_plan(trace, scripted=script is not None)
+                tier = trace.tier and trace.tier.slowed(routine.caution)
+                plan = make_plan(replace(trace, tier=tier), scripted=script is not None)
                 routine.plan, routine.trace_after, routine.misses = plan, _NEVER, 0
                 routine.script = plan.schedule and script
                 routines.wasted = min(routines.wasted + 1, _MOST_WASTED)
@@ -165,8 +176,11 @@ class Follower:
             drift = abs(self.recompute_cost - routine.plan.recompute_cost)
             could_script = routine.script is not None and not self.detail
             missed = could_script or drift > LEEWAY * routine.plan.step_cost
-            routine.misses = routine.misses + 1 if missed and not kept_to_script else 0
+            let_down = self.waited > routine.plan.may_wait
+            missed = let_down or (missed and not kept_to_script)
+            routine.misses = routine.misses + 1 if missed else 0
             if routine.misses >= _MOST_MISSES:
+                routine.caution *= _CAUTION**2 if let_down else 1
                 routine.trace_again()
                 if routine is self.left:
                     routine.script = None
@@ -178,3 +192,4 @@ class Follower:
         plan = next((one.plan for one in self._candidates if one.plan is not None), None)
         if plan is not self.plan:
             self.plan, self._cues = plan, Cues(plan.cues) if plan else None
+            self._sends = Cues(plan.moves.sends) if plan and plan.moves.sends else None

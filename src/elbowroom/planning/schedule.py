@@ -10,11 +10,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from math import inf
 from typing import Any, NamedTuple
 
-from elbowroom.planning.cues import Cue
-from elbowroom.planning.simulator import Data, Simulation
+from elbowroom.planning.cues import Cue, Moves
+from elbowroom.planning.simulator import Data, SimulatedParcel, SimulatedTier, Simulation
+from elbowroom.planning.tiers import Parked, Tier
 from elbowroom.planning.trace import Drop, Event, Load, Op, Save, Trace
 from elbowroom.planning.values import Need, Packing, Recipe, Slot, Value
 from elbowroom.report.reasons import Reason
@@ -65,7 +67,23 @@ class Replay(NamedTuple):
     """The results to hold."""
 
 
-Action = Hold | Free | Gone | Pack | Evict | Unpack | Replay
+class Stage(Enum):
+    SEND = auto()
+    ARRIVE = auto()
+    FETCH = auto()
+    COLLECT = auto()
+    STOP = auto()
+    DISCARD = auto()
+
+
+class Move(NamedTuple):
+    """The next thing that happens to a value's parcel."""
+
+    value: int
+    stage: Stage
+
+
+Action = Hold | Free | Gone | Pack | Evict | Unpack | Replay | Move
 
 
 class Stop(NamedTuple):
@@ -98,13 +116,16 @@ class Schedule:
     """The values that have recipes and are in memory as backward begins."""
 
 
-def make_schedule(trace: Trace, room: int, cues: Iterable[Cue]) -> Schedule | None:
+def make_schedule(trace: Trace, room: int, cues: Iterable[Cue], moves: Moves) -> Schedule | None:
     """None if the step does not fit, or if a write forces a copy or a replay during forward."""
-    return _Scheduler(by_legs(trace), room, cues).schedule()
+    return _Scheduler(by_legs(trace), room, cues, moves).schedule()
 
 
 def by_legs(trace: Trace) -> Trace:
-    """The same step, with each leg as one operator that ends before any handle is dropped."""
+    """The same step, with each leg as one operator that ends before any handle is dropped.
+
+    A script parks only its own values: those that have recipes.
+    """
     backward = trace.events[trace.turn :]
     legs = iter(trace.legs)
     other = next((event.other for event in backward if isinstance(event, Op | Load)), 0)
@@ -114,7 +135,9 @@ def by_legs(trace: Trace) -> Trace:
             events.append(event)
         if (event is None or isinstance(event, Load)) and (leg := next(legs)).need is not None:
             events.append(Op(leg.need, leg.cost, event.other if event else other))
-    return replace(trace, events=events)
+    replayed = [event for event in events if isinstance(event, Op) and event.replay is not None]
+    own = {number for op in replayed for number in (*op.made, *dict(op.written).values())}
+    return replace(trace, events=events, parkable=trace.parkable & own)
 
 
 class _Held(Data):
@@ -128,9 +151,33 @@ class _Held(Data):
         self.log += map(Free, self.numbers)
 
 
+class _Logged(SimulatedParcel):
+    log: list[Action]
+    number: int
+
+    def note(self, stage: Stage) -> None:
+        self.log.append(Move(self.number, stage))
+
+    def arrive(self) -> bool:
+        self.note(Stage.ARRIVE)
+        return True
+
+    def collect(self) -> None:
+        self.note(Stage.COLLECT)
+
+    def stop(self) -> None:
+        self.note(Stage.STOP)
+
+    def __del__(self) -> None:
+        super().__del__()
+        self.note(Stage.DISCARD)
+
+
 class _Scheduler(Simulation):
-    def __init__(self, trace: Trace, room: int, cues: Iterable[Cue]) -> None:
-        super().__init__(trace, room, cues)
+    def __init__(self, trace: Trace, room: int, cues: Iterable[Cue], moves: Moves) -> None:
+        super().__init__(trace, room, cues, moves)
+        if isinstance(self.tier, SimulatedTier):
+            self.tier.parcel = _Logged
         self._log: list[Action] = []
         self._stops: list[Stop] = []
         self._legs: list[Leg] = []
@@ -194,6 +241,18 @@ class _Scheduler(Simulation):
             nbytes = value.packing.scratch + value.packing.nbytes
             self._log.append(Pack(value.number, Need(nbytes, nbytes)))
         return packed
+
+    def send_data(self, tier: Tier, value: Value, data: Any) -> Parked | None:
+        parked = super().send_data(tier, value, data)
+        if parked is not None and isinstance(parcel := parked.parcel, _Logged):
+            parcel.log, parcel.number = self._log, value.number
+            parcel.note(Stage.SEND)
+        return parked
+
+    def fetch_data(self, value: Value, parked: Parked, ahead: bool) -> Any:
+        self._regular = self._regular and self.in_backward
+        self._log.append(Move(value.number, Stage.FETCH))
+        return super().fetch_data(value, parked, ahead)
 
     def count_eviction(self, value: Value) -> None:
         super().count_eviction(value)

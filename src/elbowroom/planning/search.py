@@ -2,8 +2,8 @@
 
 The model: a value is kept from forward to its last use, or it is *out*: dropped, rebuilt once when
 it is first needed, and kept from then on. What autograd did not save is always out, unless
-it is spare. A choice then gives the cost, and the bytes in memory at every moment, and both are
-cheap to update.
+it is spare. A value with a toll can be rebuilt from nothing, at that cost. A choice then gives the
+cost, and the bytes in memory at every moment, and both are cheap to update.
 
 The search takes out all that is cheap enough and fits, then puts back the dearest per byte while
 they fit, and keeps the result if it is better. Results that share a replay move together.
@@ -38,7 +38,7 @@ class Choice:
         self.line, self.cost, self.effort = line, 0.0, 0
         self.out: set[Life] = set()
         lives = list(line.lives.values())
-        self._makers = {life: _cheaper_maker(life) for life in lives if life.maker}
+        self._makers = {life: _cheaper_maker(life) for life in lives if life.maker or life.toll}
         self._readers: defaultdict[Life, list[Maker]] = defaultdict(list)
         for maker in dict.fromkeys(self._makers.values()):
             for life in maker.inputs:
@@ -176,7 +176,8 @@ class Choice:
         if life in self.out and (need := self.first_need(life)) >= life.released:
             maker = self._makers[life]
             first = self._starts.get(maker, _NEVER) if need < _NEVER else _NEVER
-            if maker is not life.maker and life.packing and life.released < first < _NEVER:
+            packed = maker is not life.maker and not life.toll
+            if packed and life.packing and life.released < first < _NEVER:
                 spans.append((life.released, first, life.packing.nbytes))
         return [*spans, (first, last, life.nbytes)] if first < last else spans
 
@@ -233,6 +234,8 @@ def _put_back(
 def _cheaper_maker(life: Life) -> Maker:
     """Unpacking stands in for a value's own operator, if that is dearer with what feeds it."""
     maker, packing = life.maker, life.packing
+    if life.toll:
+        return Maker(-1, life.toll, [], [life])
     assert maker is not None
     if packing is None or not life.dropped:
         return maker

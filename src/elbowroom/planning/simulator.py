@@ -10,9 +10,10 @@ from weakref import ref
 
 from elbowroom.core.errors import BudgetExceeded, CannotRecompute
 from elbowroom.planning.accounts import Account, Ceiling
-from elbowroom.planning.budgeted import BudgetedPool
-from elbowroom.planning.cues import Cue, Cues
+from elbowroom.planning.cues import Cue, Cues, Moves
 from elbowroom.planning.gauges import TensorBytes
+from elbowroom.planning.parking import ParkingPool
+from elbowroom.planning.tiers import Parcel, Parked, Speed, Tier
 from elbowroom.planning.trace import Drop, Load, Op, Release, Save, Trace
 from elbowroom.planning.values import Claim, Packing, Recipe, Slot, Value, nothing
 from elbowroom.report.reasons import Reason
@@ -24,17 +25,25 @@ _FOR_GOOD = 1 << 60
 @dataclass
 class Outcome:
     cost: float = inf
-    """Modelled seconds of recomputing and packing. Infinite if the step does not fit."""
+    """Modelled seconds of recomputing, packing and parking. Infinite if the step does not fit."""
     peak: int = 0
     doubt: int = 0
     """The most by which a cautious estimate of a workspace did not fit."""
     cues: list[Cue] = field(default_factory=list)
     """The evictions, in order. Given back as cues, they lead to the same outcome."""
+    moves: Moves = field(default_factory=Moves)
+    tolls: float = 0.0
+    waits: float = 0.0
+    """These two are the part of the cost that is parking's."""
+    gain: float = inf
+    """How much dearer the best outcome that parks nothing is."""
 
 
-def simulate(trace: Trace, room: int, cues: Iterable[Cue] = ()) -> Outcome:
+def simulate(
+    trace: Trace, room: int, cues: Iterable[Cue] = (), moves: Moves | None = None
+) -> Outcome:
     """Play a step within `room` bytes. Where the cues name no victim, the online policy does."""
-    return Simulation(trace, room, cues).play()
+    return Simulation(trace, room, cues, moves).play()
 
 
 class Data:
@@ -50,16 +59,55 @@ class Data:
         self.gauge.level -= self.nbytes
 
 
-class Simulation(BudgetedPool):
-    def __init__(self, trace: Trace, room: int, cues: Iterable[Cue] = ()) -> None:
+class SimulatedParcel(Data, Parcel):
+    """Its bytes count against the tier's room. The pool itself models the time."""
+
+    def arrive(self) -> bool:
+        return True
+
+    def fetch(self, data: Any) -> None:
+        """There are no bytes to copy."""
+
+    def collect(self) -> None:
+        """There are none to check."""
+
+    def stop(self) -> None:
+        """Nothing is under way."""
+
+
+class SimulatedTier(Tier):
+    name = "a simulated tier"
+
+    def __init__(self, speed: Speed, nbytes: int) -> None:
+        self._speed, self._nbytes, self._used = speed, nbytes, TensorBytes()
+        self.parcel = SimulatedParcel
+
+    def speed(self) -> Speed:
+        return self._speed
+
+    def capacity(self) -> int:
+        return self._nbytes
+
+    def send(self, data: Any) -> Parcel | None:
+        fits = self._used.level + data.nbytes <= self._nbytes
+        return self.parcel(self._used, data.nbytes) if fits else None
+
+
+class Simulation(ParkingPool):
+    def __init__(
+        self, trace: Trace, room: int, cues: Iterable[Cue] = (), moves: Moves | None = None
+    ) -> None:
         super().__init__()
         self.trace, self.room, self.tick = trace, room, 0
         self.gauge = gauge = TensorBytes()
         gauge.counts_pages = trace.counts_pages
         self._ceiling = Ceiling(gauge, room)
-        self.accounts.append(Account("cpu", [self._ceiling], gauge, trace.min_size))
+        tier = trace.tier and SimulatedTier(trace.tier, trace.tier_bytes)
+        self.accounts.append(Account("cpu", [self._ceiling], gauge, trace.min_size, tier=tier))
         self.update_accounts()
-        self._cues = Cues(cues)
+        sends, self.headroom = moves or Moves()
+        self._cues, self._sends = Cues(cues), Cues(sends)
+        self._parks_made: list[Cue] = []
         count = max(trace.sizes, default=0) + 1
         self.values: list[Callable[[], Value | None]] = [nothing] * count
         self.program: dict[int, tuple[Value, Data]] = {}
@@ -89,6 +137,11 @@ class Simulation(BudgetedPool):
                 actions[type(event)](event)
             self._outcome.peak = max(self._ceiling.peak, self.gauge.high)
             self._outcome.doubt = self._ceiling.doubt
+            self._outcome.tolls, self._outcome.waits = self.tolls, self.waits
+            self._outcome.cost += self.tolls + self.waits
+            if self._parks_made:
+                sends = sorted(self._parks_made, key=lambda cue: cue.since)
+                self._outcome.moves = Moves(tuple(sends), self.headroom)
         except (BudgetExceeded, CannotRecompute):
             return Outcome()
         return self._outcome
@@ -104,8 +157,20 @@ class Simulation(BudgetedPool):
 
     def count_eviction(self, value: Value) -> None:
         self._absent[value.number] = len(self._outcome.cues)
-        since = self._idle_since.get(value.number, 0)
-        self._outcome.cues.append(Cue(value.number, min(since, self.tick), _FOR_GOOD))
+        since = min(self._idle_since.get(value.number, 0), self.tick)
+        self._outcome.cues.append(Cue(value.number, since, _FOR_GOOD))
+        if self.tier and (claim := value.claim()) and claim.parked:
+            self.adopt(claim)
+            self._parks_made.append(Cue(value.number, since, self.tick + 1))
+
+    def may_park(self, value: Value) -> bool:
+        return value.number in self.trace.parkable
+
+    def send_data(self, tier: Tier, value: Value, data: Any) -> Parked | None:
+        return Parked(parcel) if (parcel := tier.send(data)) else None
+
+    def fetch_data(self, value: Value, parked: Parked, ahead: bool) -> Any:
+        return self.allocate(value.nbytes)
 
     def run(self, recipe: Recipe, inputs: list[Any]) -> list[Any]:
         self.count_replay(recipe)
@@ -147,7 +212,11 @@ class Simulation(BudgetedPool):
 
     def operator(self, op: Op) -> None:
         self._set_other(op.other)
+        while self.tier and self._sends.take(self.tick, self.values, self.send):
+            pass
         self.make_room(op.need)
+        if self.tier and not self.in_backward:
+            self.send_ahead(op.need, op.cost)
         self.count_operator(op.cost)
         if self.in_backward:
             self._node_has_run = True
@@ -178,8 +247,9 @@ class Simulation(BudgetedPool):
 
     def keep(self, event: Save) -> None:
         value = self._known(event.value)
-        self.position = self._clock
-        kept = self.save(value) if value.recipe is not None else value.home()
+        only_parks = value.recipe is None and self.tier is not None and self.may_park(value)
+        self.position = self._clock = self._clock + only_parks
+        kept = self.save(value) if value.recipe is not None or only_parks else value.home()
         self.handles[event.handle] = value, kept, self._clock
 
     def release(self, event: Release) -> None:
@@ -197,7 +267,10 @@ class Simulation(BudgetedPool):
             if isinstance(kept, Slot):
                 value = kept.claim.value
                 self._node[event.handle] = self.restore(kept.claim)
+                self.drop_parcel(kept.claim)
             self._idle_since[value.number] = self.tick
+            if self.tier:
+                self.fetch_ahead()
 
     def drop(self, event: Drop) -> None:
         self.handles.pop(event.handle, None)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
 from elbowroom.core.sizes import Share
 
@@ -17,6 +19,8 @@ class Terms:
     """A soft limit; 0 is none."""
     device: str | None = None
     min_size: int = 0
+    offload: Literal["host"] | Path | None = None
+    offload_limit: int | None = None
     detail: bool = False
     surprise: int = 0
     """The most that earlier blocks saw appear unannounced."""

@@ -28,6 +28,8 @@ class Life:
     dropped: int = 0
     """From here on no handle holds it."""
     spare: bool = False
+    toll: float | None = None
+    """The cost of parking it, if the tier has time for it."""
 
 
 @dataclass(eq=False, slots=True)

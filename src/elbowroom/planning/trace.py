@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from elbowroom.planning.tiers import Speed
 from elbowroom.planning.values import Need, Packing
 
 
@@ -79,6 +80,9 @@ class Trace:
     counts_pages: bool = False
     min_size: int = 0
     legs: list[Stretch] = field(default_factory=list)
+    tier: Speed | None = None
+    tier_bytes: int = 1 << 60
+    parkable: set[int] = field(default_factory=set)
 
     @property
     def cost(self) -> float:

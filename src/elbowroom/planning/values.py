@@ -5,10 +5,11 @@ The history is a graph of `Value` and `Recipe` objects, and holds no memory. Mem
 
     handle -> Slot -> Claim -> data                      a resident value
     handle -> Slot -> Claim -> Debt -> Claims on inputs  an evicted one
+    handle -> Slot -> Claim -> Parked -> Parcel          a parked one
 
 Every arrow is a strong reference and every way back is weak. So when autograd drops a handle,
-reference counting alone frees exactly what was kept for it. No code of ours runs at that moment,
-on whichever thread it is, and the collector is not needed.
+reference counting alone frees exactly what was kept for it. Nothing of the pool's runs at that
+moment, on whichever thread it is, and the collector is not needed.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import ref
 
+from elbowroom.planning.tiers import Parked
 from elbowroom.report.places import NOWHERE
 from elbowroom.report.reasons import Reason
 
@@ -119,17 +121,18 @@ class Recipe:
 
 
 class Claim:
-    """A promise that a value can be had: through its data, or by paying a debt.
+    """A promise that a value can be had: through its data, from a tier, or by paying a debt.
 
-    It has neither if its storage was overwritten behind our back.
+    It has none of these if its storage was overwritten behind our back.
     """
 
-    __slots__ = ("__weakref__", "data", "debt", "ticket", "value")
+    __slots__ = ("__weakref__", "data", "debt", "parked", "ticket", "value")
 
     def __init__(self, value: Value, data: Any = None) -> None:
         self.value = value
         self.data = data
         self.debt: Debt | None = None
+        self.parked: Parked | None = None
         self.ticket = 0
         """Tells the policy's current entry for this claim from older ones."""
         value.claim = ref(self)

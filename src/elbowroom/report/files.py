@@ -17,7 +17,8 @@ from elbowroom.core.errors import BadFile, BadType, BadValue, MissingFramework
 from elbowroom.report.picture import Picture
 from elbowroom.report.record import Report
 
-FORMAT, VERSION = "elbowroom-report", 1
+FORMAT, VERSION = "elbowroom-report", 2
+_ADDED_IN_2 = {"tier": None, "waited_seconds": 0.0}
 _PAGES = (".html", ".htm")
 _MOST_BYTES = 64 << 20
 _LARGEST_NUMBER = 1 << 120
@@ -79,6 +80,8 @@ def load(name: str | os.PathLike[str]) -> Report:
         whole, real = partial(_number, int), partial(_number, float)
         found = json.loads(data, parse_int=whole, parse_float=real, parse_constant=real)
         _check_header(found, path)
+        if found["version"] == 1 and isinstance(found.get("report"), dict):
+            found["report"] |= _ADDED_IN_2
         stored = msgspec.convert(found, _Stored)
         for key, record in (("report", Report), ("picture", Picture)):
             if missing := [one.name for one in fields(record) if one.name not in found[key]]:

@@ -42,6 +42,10 @@ class Report:
     """What did not fit, if the block's last step was refused."""
     least_bytes: int | None = None
     """The least budget that would have got past that, where it is known."""
+    tier: str | None = None
+    """Where tensors could be parked, and its measured speed."""
+    waited_seconds: float = 0.0
+    """How long the block stood still for that tier, as measured."""
 
     @cached_property
     def picture(self) -> Picture:
@@ -90,6 +94,11 @@ class Report:
             f"  {self.evictions:,} evictions, {self.recomputed_ops:,} operators recomputed "
             f"(about {self.recompute_share:.0%} of the time)",
         ]
+        if self.offloaded_bytes:
+            lines.append(
+                f"  {format_size(self.offloaded_bytes)} parked in {self.tier} "
+                f"({self.waited_seconds:.2f} s of waiting)"
+            )
         return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])
 
 

@@ -30,7 +30,8 @@ class Cell(ref[UntypedStorage]):
 
     __slots__ = (
         "checked_in", "doubted", "exposed", "fingerprint", "flagged", "key", "label", "nbytes",
-        "number", "parameter", "role", "saved", "sealed", "tally", "untouched", "used_in", "value",
+        "number", "parameter", "role", "saved", "sealed", "stays", "tally", "untouched", "used_in",
+        "value",
     )  # fmt: skip
 
     key: int
@@ -52,12 +53,18 @@ class Cell(ref[UntypedStorage]):
     parameter: bool
     role: int
     saved: bool
+    stays: bool
+    """It cannot be parked: another stream may be using it, or its memory is not PyTorch's."""
     tally: int
     untouched: bool
     """Allocated or mapped, and perhaps not yet backed by real pages."""
     fingerprint: Fingerprint | None
     checked_in: int
     """The backward pass in which the fingerprint was last found to match."""
+
+    @property
+    def can_move(self) -> bool:
+        return self.number != EXISTING and not (self.stays or self.parameter)
 
 
 class Cells:
@@ -94,6 +101,7 @@ class Cells:
         cell.flagged = cell.exposed = cell.sealed = cell.parameter = cell.saved = False
         cell.untouched, cell.fingerprint, cell.checked_in = False, None, -1
         cell.doubted, cell.used_in, cell.tally = False, -1, 0
+        cell.stays = why is Reason.SIDE_STREAM
         cell.role = _ROLES.get(why, ACTIVATIONS if new and self.in_step else REST)
         self._by_id[cell.key] = cell
         self._book(cell, cell.nbytes)

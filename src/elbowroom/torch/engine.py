@@ -71,6 +71,9 @@ class Engine(Recorder):
             self.cells.introduce(account)
             self.accounts.append(account)
             self.update_accounts()
+            if account.tier is not None:
+                self.enlist_earlier()
+                self._offer_all()
             self.make_room(Need(0, 0))
 
     def close(self, account: Account, failed: bool) -> None:
@@ -104,9 +107,7 @@ class Engine(Recorder):
         """A setting of an open block has changed."""
         with self.working():
             self.update_accounts()
-            for cell, _ in self.cells.live():
-                if (claim := cell.value.claim()) is not None:
-                    self.victims.offer(claim)
+            self._offer_all()
 
     def graph(self) -> Graph:
         return self._graph() or self._new_graph()
@@ -117,10 +118,15 @@ class Engine(Recorder):
                 for unpacked in filter(None, [recent() for recent in self._unpacked]):
                     handle.follow(unpacked)
             handle.graph = self.graph()
-            handle.position = self.position = self.clock
             tensor = handle.tensor
             cell = self.cell_of(tensor, fresh=False)
             assert cell is not None
+            if self.tier is not None and cell.can_move:
+                if cell.flagged and not private.is_flagged(tensor):  # a raw kernel has filled it
+                    with private.backend_only():
+                        self.look(cell, tensor)
+                self.clock += cell.value.recipe is None
+            handle.position = self.position = self.clock
             self.scribe.saved(cell, tensor)
             cell.saved, cell.untouched, cell.sealed = True, False, False
             had_recipe = cell.value.recipe is not None
@@ -132,8 +138,11 @@ class Engine(Recorder):
                     cell.value.forget(Reason.IN_USE)
                 else:
                     handle.join(self.save(cell.value))
+            elif cell.can_move and evictable and not is_parameter(tensor):
+                cell.stays = self.on_side_stream()
+                self.enlist(handle, cell)
             if self.following is not None and not self.following.in_backward:
-                self.following.saved(handle, cell, had_recipe == (handle.slot is not None))
+                self.following.saved(handle, cell, not had_recipe or handle.slot is not None)
 
     def unpack(self, handle: Handle) -> Tensor:
         with self.lock:
@@ -141,18 +150,25 @@ class Engine(Recorder):
             self.position = handle.position
             if self.following is not None:
                 self.following.loaded(handle)
-            if handle.layout is None:
-                if torch.is_grad_enabled():
-                    self._unpacked.append(ref(handle))
-                return handle.tensor
-            if (slot := handle.slot) is None:
-                raise CannotRecompute("this graph's step was interrupted. Run the step again.")
-            with private.backend_only():
-                storage = self.restore(slot.claim)
-                self.unseal(slot.claim.value)
-                if self.on_side_stream():
-                    self._lend(storage)
-                return handle.over(storage, handle.layout)
+            tensor = self._tensor_of(handle)
+            if self.tier is not None and self._in_backward:
+                self.fetch_ahead()
+            return tensor
+
+    def _tensor_of(self, handle: Handle) -> Tensor:
+        if handle.layout is None:
+            if torch.is_grad_enabled():
+                self._unpacked.append(ref(handle))
+            return handle.tensor
+        if (slot := handle.slot) is None:
+            raise CannotRecompute("this graph's step was interrupted. Run the step again.")
+        with private.backend_only():
+            storage = self.restore(slot.claim)
+            self.drop_parcel(slot.claim)
+            self.unseal(slot.claim.value)
+            if self.on_side_stream():
+                self._lend(storage)
+            return handle.over(storage, handle.layout)
 
     def before_resize(self, storage: UntypedStorage, nbytes: int) -> None:
         with self.working():
@@ -171,7 +187,8 @@ class Engine(Recorder):
             self._advance()
             if self.following is not None:
                 self.following.foreseeable = False
-            self.make_room(Need(need.certain, need.cautious + slack(self.device), self.unpaged()))
+            need = Need(need.certain, need.cautious + slack(self.device), self.unpaged())
+            self.prepare_for(need, 0.0)
 
     def after_allocation(self, tensor: Tensor) -> None:
         """No operator made this tensor, so it has no recipe."""
@@ -182,7 +199,8 @@ class Engine(Recorder):
                 return
             why = Reason.GRADIENT if private.backward_id() != -1 else Reason.UNANNOUNCED
             label = Label(("", tensor.dtype, tensor.shape))
-            self.note_empty(self.cells.add(tensor.untyped_storage(), why, label))
+            self.note_empty(cell := self.cells.add(tensor.untyped_storage(), why, label))
+            cell.stays = self.on_side_stream()
 
     def abandon(self) -> None:
         """In a forked child, where no kernel may be run: stop managing, and take the flags off."""
@@ -199,11 +217,17 @@ class Engine(Recorder):
             if cell.nbytes and (cell.number >= account.first_storage or (everything and pinned))
         ]
 
+    def _offer_all(self) -> None:
+        for cell, _ in self.cells.live():
+            if (claim := cell.value.claim()) is not None:
+                self.victims.offer(claim)
+
     def _reason(self, cell: Cell, pinned: bool) -> Reason:
         value = cell.value
         if cell.role == WEIGHTS:
             return Reason.WEIGHT
-        if value.recipe is None:
+        parks = self.tier is not None and cell.can_move and value.claim() is not None
+        if value.recipe is None and (not parks or (pinned and cell.sealed)):
             wanted = cell.saved or value.waiters or value.why in _SELF_EVIDENT
             if not wanted and value.why is Reason.NO_GRAD and self.backward_ran:
                 return Reason.STATE

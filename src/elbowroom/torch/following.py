@@ -23,6 +23,7 @@ from elbowroom.torch.forecast import Forecast
 from elbowroom.torch.handles import Handle
 from elbowroom.torch.layouts import is_compact, layout_of
 from elbowroom.torch.scripted.script import Saving, Script
+from elbowroom.torch.tiers.base import MeasuredTier
 
 _gradient = attrgetter("grad")
 
@@ -43,6 +44,7 @@ class Following(Follower):
         self.account, self._cells = account, cells
         self.from_start = not cells.in_step
         """False if tensors were saved for this step before it was followed."""
+        self._waited_before = account.tier.waited if account.tier else 0.0
         self.in_backward = False
         self.foreseeable = True
         """So far, nothing but the marks decides what backward allocates."""
@@ -216,8 +218,14 @@ class Following(Follower):
         if self.tracer is not None and self.in_backward and self._script is not None:
             self._script.lifting.update(range(self._node_from, len(self.tracer.trace.legs)))
 
-    def end_backward(self, kept_to_script: bool) -> Routine:
+    def end_backward(self, kept_to_script: bool, tier: MeasuredTier | None) -> Routine:
         """A bare backward can count only what it leaves in the leaves' gradients."""
+        if tier is not None and tier.meter.probed:
+            speed = tier.speed()
+            if tier is self.account.tier:
+                self.waited = (tier.waited - self._waited_before) / tier.pace.ratio()
+            if self.tracer is not None:
+                self.tracer.trace.tier, self.tracer.trace.tier_bytes = speed, tier.capacity()
         if self.tracer is not None and self._script is not None and self.foreseeable:
             self._script.finish()
             self._cells.sweep()
@@ -251,6 +259,8 @@ class Following(Follower):
         if counted:
             self._cells.tally(cell, TRACED)
         self.tracer.meet(cell.value, cell.nbytes * counted, lasts=cell.parameter)
+        if counted and cell.can_move:
+            self.tracer.trace.parkable.add(cell.value.number - self.first)
 
     def _trace_operator(
         self, plan: Forecast, made: Made, written: Written, recipe: Recipe | None

@@ -129,7 +129,7 @@ class Learner(Engine):
                     for account in self.accounts:
                         account.planned_steps += step.plan is not None
                         account.scripted_steps += kept_to_script
-                    routine = step.end_backward(kept_to_script)
+                    routine = step.end_backward(kept_to_script, self.tier)
                     if not kept_to_script:
                         self._log_step(step, routine)
 

@@ -19,7 +19,7 @@ from elbowroom.torch.forecast import Forecast, Label, forecast
 from elbowroom.torch.layouts import Layout, copy_of, is_compact, layout_of
 from elbowroom.torch.randomness import Draw
 from elbowroom.torch.replay import BLANK, SCRATCH, Record, Source
-from elbowroom.torch.replayer import Replayer
+from elbowroom.torch.shipper import Shipper
 from elbowroom.torch.watch import is_parameter, lift_flags, set_flag_again
 
 _TRIFLE_BYTES = 64
@@ -27,7 +27,7 @@ _TRIFLE_RATIO = 128
 _RECENT_EMPTIES = 8
 
 
-class Recorder(Replayer):
+class Recorder(Shipper):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.clock = 0
@@ -52,7 +52,7 @@ class Recorder(Replayer):
             need = self._need(call, cells, plan)
             if step is not None and step.tracer is not None:
                 step.before_operator(need)
-            self.make_room(need)
+            self.prepare_for(need, plan.cost)
             self.count_operator(plan.cost)
             unfollowed = self._unfollowed(call)
             draft = unfollowed or not_recorded or self._draft(call, cells, writes, plan, state)
@@ -69,7 +69,10 @@ class Recorder(Replayer):
         try:
             if not traits.safe_on_flagged and self.stream is None:
                 lift_flags(cells)
-            returned = self.launch(partial(_run, call, draw), plan.need, repeatable, draw)
+            run = partial(_run, call, draw)
+            if (tier := self.tier) is not None and not (unfollowed or plan.guessed):
+                run = partial(tier.pace.run, run, plan.cost)
+            returned = self.launch(run, plan.need, repeatable, draw)
         except BaseException:
             with self.lock:
                 self._settle_inputs(call, cells)

@@ -17,7 +17,7 @@ from elbowroom.planning.values import Claim, Need, Packing, Recipe, Value
 from elbowroom.report.reasons import Reason
 from elbowroom.torch import packing, private
 from elbowroom.torch.ambient import Ambient
-from elbowroom.torch.cells import TRACED
+from elbowroom.torch.cells import TRACED, Cell
 from elbowroom.torch.following import Following
 from elbowroom.torch.forecast import Label
 from elbowroom.torch.randomness import Draw
@@ -120,10 +120,13 @@ class Replayer(WatchedPool):
 
     def house(self, value: Value, data: UntypedStorage) -> None:
         super().house(value, data)
+        if self.following and (cell := self.cells.find(data)) is not None:
+            self.tally(value, cell)
+
+    def tally(self, value: Value, cell: Cell) -> None:
+        """The storage is for a value that was absent."""
         step = self.following
         if step and step.tracer and (value.number >= step.first or value.why is Reason.PACKED):
-            cell = self.cells.find(data)
-            assert cell is not None
             self.cells.tally(cell, TRACED)
 
     def _run_again(self, recipe: Recipe, inputs: list[Any]) -> list[Tensor]:

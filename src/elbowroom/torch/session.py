@@ -23,7 +23,7 @@ from elbowroom.planning.routines import Routines
 from elbowroom.planning.terms import Terms
 from elbowroom.planning.values import Need
 from elbowroom.report.record import Report
-from elbowroom.torch import forecast, private, randomness, targets, wrappers
+from elbowroom.torch import forecast, private, randomness, targets, tiers, wrappers
 from elbowroom.torch.calls import Call
 from elbowroom.torch.formulas import Detours, nodes_below
 from elbowroom.torch.handles import Handle
@@ -34,6 +34,7 @@ from elbowroom.torch.recorder import kernel
 from elbowroom.torch.scripted.forward import DIFFERS
 from elbowroom.torch.scripted.tripwire import Tripwire
 from elbowroom.torch.targets import CPU
+from elbowroom.torch.tiers.base import MeasuredTier
 
 
 @dataclass(eq=False)
@@ -284,7 +285,7 @@ class Session(private.Mode):
         engine = self._engines.get(device)
         if engine is None or engine.spent:
             engine = self._engines[device] = Learner(device)
-        account = targets.open_account(terms, device)
+        account = targets.open_account(terms, device, _tier_of(terms, device, certain))
         account.enforced = certain
         engine.routines[account] = _routines.setdefault(terms, {}).setdefault(device, Routines())
         return engine, account
@@ -333,7 +334,22 @@ _warm_up = cache(forecast.warm_up)
 _local = threading.local()
 _sessions: WeakSet[Session] = WeakSet()
 _routines: WeakKeyDictionary[Terms, dict[torch.device, Routines]] = WeakKeyDictionary()
-"""Apart from the terms, since they mean nothing to a copy in another process."""
+_tiers: WeakKeyDictionary[Terms, dict[torch.device, MeasuredTier]] = WeakKeyDictionary()
+"""These two are apart from the terms, since they mean nothing to a copy in another process."""
+
+
+def _tier_of(terms: Terms, device: torch.device, certain: bool) -> MeasuredTier | None:
+    if terms.offload is None:
+        return None
+    try:
+        tier = _tiers.setdefault(terms, {})[device] = tiers.tier_for(terms, device)
+    except BadValue:
+        if certain:
+            raise
+        return None  # it does not suit the CPU, and the block may yet move to a GPU
+    with private.no_torch_function(), private.backend_only():
+        tier.renew()
+    return tier
 
 
 def current() -> Session:

@@ -12,6 +12,7 @@ from elbowroom.devices import host
 from elbowroom.planning.accounts import Account, Capacity, Ceiling, Threshold
 from elbowroom.planning.gauges import Gauge, TensorBytes
 from elbowroom.planning.terms import Terms
+from elbowroom.planning.tiers import Tier
 from elbowroom.torch import cuda
 from elbowroom.torch.cells import next_number
 
@@ -38,7 +39,7 @@ def resolve(name: str | None) -> torch.device:
     return torch.device(name) if name else CPU
 
 
-def open_account(terms: Terms, device: torch.device) -> Account:
+def open_account(terms: Terms, device: torch.device, tier: Tier | None = None) -> Account:
     tensors = TensorBytes()
     ceilings = _ceilings(terms, device, tensors)
     return Account(
@@ -49,6 +50,7 @@ def open_account(terms: Terms, device: torch.device) -> Account:
         first_storage=next_number(),
         surprise=terms.surprise,
         detail=terms.detail,
+        tier=tier,
     )
 
 

@@ -15,7 +15,7 @@ from weakref import ref
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
-from elbowroom.planning.budgeted import BudgetedPool
+from elbowroom.planning.parking import ParkingPool
 from elbowroom.planning.values import Need, Value
 from elbowroom.report.reasons import Reason
 from elbowroom.torch import private
@@ -30,7 +30,7 @@ _SMALL = 64 << 10
 _LASTING = (Reason.GRADIENT, Reason.UNANNOUNCED)
 
 
-class WatchedPool(BudgetedPool):
+class WatchedPool(ParkingPool):
     def __init__(self) -> None:
         super().__init__()
         self.cells = Cells(self.accounts)
@@ -91,7 +91,7 @@ class WatchedPool(BudgetedPool):
         """The storage is going where we cannot follow, perhaps only to be read."""
         self._stop_watching(cell, storage, fingerprinted=bool(cell.value.waiters))
         if for_good:
-            cell.exposed, cell.used_in = True, self.step
+            cell.exposed, cell.used_in, cell.stays = True, self.step, True
 
     def before_write(self, cell: Cell, tensor: Tensor, why: Reason) -> None:
         if cell.value.waiters:

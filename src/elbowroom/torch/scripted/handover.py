@@ -5,16 +5,19 @@ from __future__ import annotations
 from torch import UntypedStorage
 
 from elbowroom.planning.logbook import WEIGHTS
+from elbowroom.planning.tiers import Parked
 from elbowroom.planning.values import Claim, Recipe, Value
 from elbowroom.report.reasons import Reason
 from elbowroom.torch import private
 from elbowroom.torch.cells import Cell
 from elbowroom.torch.layouts import bytes_of
 from elbowroom.torch.scripted.step import ScriptedStep
+from elbowroom.torch.watch import is_parameter
 
 
 def conclude(step: ScriptedStep) -> None:
     """No handle is left, so nothing will be recomputed. What lives on only has to be counted."""
+    step.parcels.stop()
     step.held.clear()
     step.stop_counting()
     for number in step.lifted & step.lent.keys():
@@ -28,6 +31,7 @@ def conclude(step: ScriptedStep) -> None:
 
 
 def hand_over(step: ScriptedStep) -> None:
+    arrived = step.parcels.stop()
     step.stop_counting()
     for number in step.lifted:
         if (storage := step.home(number)) is not None:
@@ -39,8 +43,13 @@ def hand_over(step: ScriptedStep) -> None:
         for number in step.held
         if number < 0 and values[~number].home() is None
     ]
+    parked = [
+        _claim_parked(step, values[number], parcel)
+        for number, parcel in arrived.items()
+        if values[number].home() is None
+    ]
     _join_handles(step, values, positions)
-    del packed  # debts and slots hold what is still needed
+    del packed, parked  # debts and slots hold what is still needed
     step.following.resume(step.routine, step.tick, step.loads, values, len(step.handles))
     step.held.clear()
     step.trifles.clear()
@@ -97,6 +106,8 @@ def _join_handles(step: ScriptedStep, values: list[Value], positions: list[int])
             cell.saved = True
             if number in step.script.sizes:
                 handle.join(engine.save(value))
+            elif cell.can_move and not is_parameter(handle.tensor):
+                engine.enlist(handle, cell)
         elif handle.layout is not None:
             handle.join(slot := engine.save(value))
             absent.append(slot.claim)
@@ -110,6 +121,13 @@ def _claim_packed(step: ScriptedStep, value: Value, number: int) -> Claim:
     _give_cell(step, number, step.held[number], Reason.PACKED)
     claim = Claim(value)
     step.engine.owe_unpacking(claim, step.held[number])
+    return claim
+
+
+def _claim_parked(step: ScriptedStep, value: Value, parked: Parked) -> Claim:
+    claim = Claim(value)
+    claim.parked = parked
+    step.engine.adopt(claim)
     return claim
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from elbowroom.planning.accounts import Account
-from elbowroom.planning.schedule import Action, Evict, Free, Gone, Hold, Pack, Replay, Unpack
+from elbowroom.planning.schedule import Action, Evict, Free, Gone, Hold, Move, Pack, Replay, Unpack
 from elbowroom.planning.values import Need, Value, nothing
 from elbowroom.torch import packing, private
 from elbowroom.torch.ambient import State
@@ -24,6 +24,7 @@ from elbowroom.torch.layouts import bytes_of, copy_of
 from elbowroom.torch.private import is_flagged
 from elbowroom.torch.randomness import Draw
 from elbowroom.torch.replay import Record
+from elbowroom.torch.scripted.parcels import Parcels
 from elbowroom.torch.scripted.script import Script
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class Store:
         self.unguarded: set[int] = set()
         """Values that nothing depends on, and that need neither a cell nor a flag."""
         self.held: dict[int, UntypedStorage] = {}
+        self.parcels = Parcels()
         self.trifles: dict[int, Any] = {}
         self.fingerprints: dict[int, Fingerprint] = {}
         """Of what is held, and could be read through a pointer."""
@@ -150,7 +152,7 @@ class Store:
                 self.lifted.remove(number)
         self.borrowed.clear()
 
-    def _is_intact(self, number: int, tensor: Tensor) -> bool:
+    def is_intact(self, number: int, tensor: Tensor) -> bool:
         if (lent := self.lent.get(number)) is None:
             return number in self.lifted or is_flagged(tensor)
         if number in self.lifted:
@@ -163,7 +165,7 @@ class Store:
         number = action.value
         if (storage := self.home(number)) is None:
             return False
-        if not self._is_intact(number, data := bytes_of(storage)):
+        if not self.is_intact(number, data := bytes_of(storage)):
             return False
         if number in self.lent:
             self.engine.take_fingerprint(self.lent[number][0], storage)
@@ -182,7 +184,7 @@ class Store:
             tensor = handles[0].tensor if handles else None
             if tensor is None or tensor.untyped_storage() is not storage:
                 tensor = bytes_of(storage)
-            intact = self._is_intact(number, tensor)
+            intact = self.is_intact(number, tensor)
             del tensor
             if not (intact and release(handles, storage)):
                 return False
@@ -190,11 +192,13 @@ class Store:
         self.account.evictions += 1
         if ~number in self.held:
             self.account.packed_bytes += self.script.sizes[number]
+        if number in self.parcels.parked:
+            self.account.offloaded_bytes += self.script.sizes[number]
         return home() is None
 
     def _pack(self, action: Pack) -> bool:
         number, storage = action.value, self.homes[action.value]()
-        if storage is None or not self._is_intact(number, bytes_of(storage)):
+        if storage is None or not self.is_intact(number, bytes_of(storage)):
             return False
         if not self.has_room(action.need):
             return False
@@ -207,7 +211,7 @@ class Store:
         if not self.has_room(action.need):
             return False
         how = self.script.packings[action.value]
-        self._keep(action.value, packing.unpack(how, self.held[~action.value]).untyped_storage())
+        self.keep(action.value, packing.unpack(how, self.held[~action.value]).untyped_storage())
         self._count_replay(how.unpack_cost)
         return True
 
@@ -218,14 +222,14 @@ class Store:
             return False
         inputs = [self.held[number] for number in line.inputs]
         for index in line.overwrites:
-            if not self._is_intact(line.inputs[index], bytes_of(inputs[index])):
+            if not self.is_intact(line.inputs[index], bytes_of(inputs[index])):
                 return False
             if index in copied:
                 inputs[index] = copy_of(inputs[index])
         args, kwargs, operands = record.arguments(inputs, self.engine.device)
         flagged = []
         for index, place in line.places:
-            if not self._is_intact(line.inputs[index], tensor := operands[place]):
+            if not self.is_intact(line.inputs[index], tensor := operands[place]):
                 return False
             if is_flagged(tensor):
                 flagged.append(tensor)
@@ -247,7 +251,7 @@ class Store:
         made += [inputs[index] for index in line.overwrites]
         for number, storage in zip(line.outputs, made):  # noqa: B905
             if number in kept:
-                self._keep(number, storage)
+                self.keep(number, storage)
         self._count_replay(line.cost)
         return True
 
@@ -259,9 +263,9 @@ class Store:
         watch.nbytes = 0
         del self.held[number]
 
-    def _keep(self, number: int, storage: UntypedStorage) -> None:
+    def keep(self, number: int, storage: UntypedStorage, watch: Watch | None = None) -> None:
         self.fingerprints.pop(number, None)
-        self.homes[number], self.held[number] = self.watch(storage), storage
+        self.homes[number], self.held[number] = watch or self.watch(storage), storage
         self.lifted.add(number)
 
     def _count_replay(self, cost: float) -> None:
@@ -277,4 +281,5 @@ _ACTIONS: dict[type, Callable[[Store, Any], bool]] = {
     Evict: Store._evict,
     Unpack: Store._unpack,
     Replay: Store._replay,
+    Move: lambda store, move: store.parcels.perform(store, move),
 }

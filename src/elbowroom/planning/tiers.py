@@ -1,0 +1,95 @@
+"""A tier is a place outside the device where bytes can wait. This is all that the pool sees."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+
+class Speed(NamedTuple):
+    """A tier makes one transfer at a time, while the step goes on."""
+
+    latency: float
+    write: float
+    read: float
+    """These two are seconds for each byte."""
+    launch: float = 0.0
+    busy: float = 0.0
+    """What even a hidden transfer takes from the step: these seconds each, and these a byte."""
+
+    def writing(self, nbytes: int) -> float:
+        return self.latency + nbytes * self.write
+
+    def reading(self, nbytes: int) -> float:
+        return self.latency + nbytes * self.read
+
+    def toll(self, nbytes: int) -> float:
+        return self.launch + nbytes * self.busy
+
+    def slowed(self, factor: float) -> Speed:
+        return Speed(*[seconds * factor for seconds in self])
+
+
+class Parcel(ABC):
+    """The bytes of one storage in a tier. Its room there is free again once it is dropped."""
+
+    @abstractmethod
+    def arrive(self) -> bool:
+        """Wait for the copy out, after which the storage may go. False if it failed."""
+
+    @abstractmethod
+    def fetch(self, data: Any) -> None:
+        """Start the copy back, into a new storage."""
+
+    @abstractmethod
+    def collect(self) -> None:
+        """Wait for the copy back. Raises `CannotRecompute` unless it is what was sent."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """End any copy that is under way, so that its storage may be changed or freed."""
+
+
+class Tier(ABC):
+    name: str
+    problem: str | None = None
+    """Why it could not take the last thing that it was sent, if it could not."""
+    waited = 0.0
+    """The real seconds for which steps have stood still for it, in all."""
+
+    @abstractmethod
+    def speed(self) -> Speed:
+        """In the seconds of the cost model."""
+
+    @abstractmethod
+    def capacity(self) -> int:
+        """The bytes that it could hold."""
+
+    @abstractmethod
+    def send(self, data: Any) -> Parcel | None:
+        """Start to copy a storage out. None if there is no room."""
+
+    def drain(self) -> int:
+        """Wait for copies whose parcels were dropped. Returns the bytes that they were holding."""
+        return 0
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Parked:
+    """A claim's copy in a tier. While the claim has its data too, it can be evicted for free."""
+
+    __slots__ = ("arrived", "due", "incoming", "label", "parcel")
+
+    def __init__(self, parcel: Parcel, label: object = None) -> None:
+        self.parcel, self.label = parcel, label
+        self.arrived = False
+        self.due = 0.0
+        """When its latest transfer ends, by the model."""
+        self.incoming: Any = None
+        """The storage that it is being fetched into."""
+
+    def stop(self) -> None:
+        self.parcel.stop()
+        self.incoming = None

@@ -1,0 +1,103 @@
+"""What both tiers have: room that is handed out, and a speed that is measured."""
+
+from __future__ import annotations
+
+import os
+import threading
+from abc import abstractmethod
+from collections import defaultdict
+
+import torch
+from torch import UntypedStorage
+
+from elbowroom.core.sizes import format_size
+from elbowroom.planning.tiers import Parcel, Speed, Tier
+from elbowroom.torch.tiers.pace import Pace
+from elbowroom.torch.tiers.space import Extent, Space
+
+_HALF_LIFE = 256 << 20
+_LAUNCH = 1e-4
+"""Seconds of bookkeeping for each transfer."""
+
+
+class Rate:
+    """Seconds for each byte, with most weight on the latest transfers."""
+
+    def __init__(self) -> None:
+        self._seconds = self._nbytes = 0.0
+
+    def add(self, seconds: float, nbytes: int) -> None:
+        kept = 0.5 ** (nbytes / _HALF_LIFE)
+        self._seconds, self._nbytes = self._seconds * kept + seconds, self._nbytes * kept + nbytes
+
+    def __float__(self) -> float:
+        return self._seconds / (self._nbytes or 1)
+
+
+class Meter:
+    """A first probe fills it in, and every transfer corrects it."""
+
+    def __init__(self) -> None:
+        self.probed, self.latency = False, 0.0
+        self.write, self.read, self.busy = Rate(), Rate(), Rate()
+
+    def add(self, rate: Rate, seconds: float, nbytes: int) -> None:
+        rate.add(max(seconds - self.latency, seconds / 4), nbytes)
+
+
+_meters: defaultdict[tuple[str, torch.device], Meter] = defaultdict(Meter)
+
+
+class MeasuredTier(Tier):
+    def __init__(self, name: str, device: torch.device, limit: int) -> None:
+        self.name, self.device, self.limit = name, device, limit
+        self.meter, self.pace = _meters[name, device], Pace(device)
+        self.space, self._is_ready = Space(), False
+        self._process, self._probing = os.getpid(), threading.Lock()
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a forked child, which has neither the thread nor the CUDA context."""
+        return os.getpid() == self._process
+
+    @abstractmethod
+    def probe(self) -> None:
+        """Time a few transfers, or set `problem`."""
+
+    @abstractmethod
+    def grow(self, nbytes: int) -> bool:
+        """See that there is room up to this offset, or set `problem`."""
+
+    @abstractmethod
+    def start(self, storage: UntypedStorage, extent: Extent) -> Parcel: ...
+
+    def renew(self) -> None:
+        """A step begins, so whatever was wrong may have been mended."""
+        self.problem = None
+        with self._probing:
+            if not self._is_ready:
+                if not self.meter.probed:
+                    self.probe()
+                self._is_ready = self.problem is None
+                self.meter.probed |= self._is_ready
+
+    def speed(self) -> Speed:
+        meter, on_host = self.meter, self.device.type == "cpu"
+        busy = float(meter.busy) * on_host
+        measured = Speed(meter.latency, float(meter.write), float(meter.read), _LAUNCH, busy)
+        return measured.slowed(1 / self.pace.ratio())
+
+    def send(self, data: UntypedStorage) -> Parcel | None:
+        if not self._is_ready:
+            return None
+        extent = self.space.take(data.nbytes())
+        if extent.start + extent.nbytes > self.limit:
+            self.problem = f"its limit of {format_size(self.limit)} is spent (offload_limit)"
+            return None
+        return self.start(data, extent) if self.grow(extent.start + extent.nbytes) else None
+
+    def __str__(self) -> str:
+        if not self.meter.probed:
+            return self.name
+        out, back = [format_size(int(1 / float(r))) for r in (self.meter.write, self.meter.read)]
+        return f"{self.name}, at {out}/s out and {back}/s back"

@@ -1,0 +1,224 @@
+"""Parking in a file. One thread makes the transfers in turn, through one aligned buffer.
+
+Since they are made in turn, a stretch of the file can be given out again while an abandoned
+transfer to it is still queued.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from pathlib import Path
+from queue import SimpleQueue
+from statistics import median
+from time import perf_counter, thread_time
+from typing import Any
+from weakref import finalize, ref
+
+import torch
+from torch import UntypedStorage
+from xxhash import xxh3_64
+
+from elbowroom.core.errors import CannotRecompute
+from elbowroom.devices.disks import BLOCK, ScratchFile, check_folder
+from elbowroom.planning.tiers import Parcel
+from elbowroom.torch import private
+from elbowroom.torch.layouts import bytes_of
+from elbowroom.torch.tiers.base import MeasuredTier, Meter, Rate
+from elbowroom.torch.tiers.pace import mark
+from elbowroom.torch.tiers.space import Extent, whole_blocks
+
+_CHUNK = 4 << 20
+_PROBES = 3
+
+
+class Transfer(Future[int | str]):
+    """Its result is the digest of the bytes, or what went wrong. It holds its storage weakly."""
+
+    def __init__(self, storage: UntypedStorage, start: int, writes: bool) -> None:
+        super().__init__()
+        self.storage, self.nbytes = ref(storage), storage.nbytes()
+        self.start, self.writes, self.abandoned = start, writes, False
+        self.address, self.ready = 0, None
+        if storage.device.type == "cpu":
+            self.address = private.address(bytes_of(storage))
+        else:  # earlier kernels may be filling the storage, or still using its memory
+            self.ready = mark(torch.cuda.current_stream(storage.device))
+
+
+class Porter:
+    """The thread's own state. It knows nothing of the tier, so that the tier can die."""
+
+    def __init__(self, folder: Path, device: torch.device, meter: Meter) -> None:
+        self.file, self._meter = ScratchFile(folder), meter
+        self.queue: SimpleQueue[Transfer | None] = SimpleQueue()
+        self.running: Transfer | None = None
+        self.failure: str | None = None
+        self._buffer = memoryview(mmap.mmap(-1, _CHUNK, mmap.MAP_PRIVATE))
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._buffer))
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+
+    def serve(self) -> None:
+        while (transfer := self.queue.get()) is not None:
+            if transfer.set_running_or_notify_cancel():
+                self.running = transfer
+                transfer.set_result(self._attempt(transfer))
+                self.running = None
+        self.file.close()
+
+    def probe(self) -> None:
+        meter, buffer = self._meter, self._buffer
+        for start in range(0, _CHUNK, BLOCK):  # zeros might be compressed away
+            buffer[start : start + BLOCK] = os.urandom(BLOCK)
+        writes = [_seconds(self.file.write, buffer, 0) for _ in range(_PROBES)]
+        reads = [_seconds(self.file.read, buffer, 0) for _ in range(_PROBES)]
+        meter.latency = median([_seconds(self.file.write, buffer[:BLOCK], 0) for _ in writes])
+        busy = 2 * _seconds(xxh3_64, buffer)  # and a copy, which takes about as long
+        meter.add(meter.write, median(writes) + busy, _CHUNK)
+        meter.add(meter.read, median(reads) + busy, _CHUNK)
+        meter.busy.add(busy, _CHUNK)
+
+    def _attempt(self, transfer: Transfer) -> int | str:
+        """The storage is let go before the result is told, so it is freed by whoever waits."""
+        if (storage := transfer.storage()) is None:
+            return "its tensor was gone"
+        try:
+            return self._carry(transfer, storage)
+        except Exception as error:
+            problem = str(getattr(error, "strerror", None) or error)
+            if transfer.writes:
+                self.failure = f"a write failed ({problem})"
+            return problem
+
+    def _carry(self, transfer: Transfer, storage: UntypedStorage) -> int | str:
+        if transfer.ready is not None:
+            transfer.ready.synchronize()
+        digest, began, worked = xxh3_64(), perf_counter(), thread_time()
+        for at, nbytes in _chunks(transfer.nbytes):
+            if transfer.abandoned:
+                return "it was stopped"
+            blocks = self._buffer[: whole_blocks(nbytes)]
+            if transfer.writes:
+                self._copy(transfer, storage, at, nbytes)
+                self.file.write(blocks, transfer.start + at)
+            else:
+                self.file.read(blocks, transfer.start + at)
+                self._copy(transfer, storage, at, nbytes)
+            digest.update(self._buffer[:nbytes])
+        meter = self._meter
+        rate: Rate = meter.write if transfer.writes else meter.read
+        meter.add(rate, perf_counter() - began, transfer.nbytes)
+        meter.busy.add(thread_time() - worked, transfer.nbytes)
+        return digest.intdigest()
+
+    def _copy(self, transfer: Transfer, storage: UntypedStorage, at: int, nbytes: int) -> None:
+        """Between the storage and the buffer."""
+        if self._stream is None:
+            here, there = self._address, transfer.address + at
+            ctypes.memmove(*((here, there) if transfer.writes else (there, here)), nbytes)
+            return
+        with torch.cuda.stream(self._stream):
+            ours = torch.frombuffer(self._buffer, dtype=torch.uint8, count=nbytes)
+            theirs = bytes_of(storage)[at : at + nbytes]
+            into, out_of = (ours, theirs) if transfer.writes else (theirs, ours)
+            into.copy_(out_of)
+            self._stream.synchronize()
+
+
+class Disk(MeasuredTier):
+    def __init__(self, folder: Path, device: torch.device, limit: int | None) -> None:
+        super().__init__(f"the folder {str(folder)!r}", device, 1 << 60 if limit is None else limit)
+        check_folder(folder)
+        self._porter = porter = Porter(folder, device, self.meter)
+        self._length = 0
+        threading.Thread(target=porter.serve, name="elbowroom-disk", daemon=True).start()
+        finalize(self, porter.queue.put, None).atexit = False
+
+    def renew(self) -> None:
+        self._porter.failure = None
+        super().renew()
+
+    def probe(self) -> None:
+        try:
+            self._porter.probe()
+        except OSError as error:
+            self.problem = f"a write failed ({error.strerror})"
+
+    def capacity(self) -> int:
+        return min(self.limit, self._length + self._porter.file.spare())
+
+    def grow(self, nbytes: int) -> bool:
+        if self._porter.failure is not None:
+            self.problem = self._porter.failure
+            return False
+        if nbytes > self._length:
+            if nbytes > self.capacity():
+                self.problem = "the disk is full, but for a reserve that is left to other files"
+                return False
+            self._length = nbytes
+        return True
+
+    def start(self, storage: UntypedStorage, extent: Extent) -> Parcel:
+        return _Filed(self, extent, self.submit(storage, extent, writes=True))
+
+    def submit(self, storage: UntypedStorage, extent: Extent, writes: bool) -> Transfer:
+        transfer = Transfer(storage, extent.start, writes)
+        if self.is_ours:
+            self._porter.queue.put(transfer)
+        else:
+            transfer.set_result("it belongs to the process that this one was forked from")
+        return transfer
+
+    def wait_for(self, transfer: Transfer) -> int | str:
+        began = perf_counter()
+        result = transfer.result()
+        self.waited += perf_counter() - began
+        self.problem = self._porter.failure or self.problem
+        return result
+
+    def drain(self) -> int:
+        if (transfer := self._porter.running) is None or not transfer.abandoned or transfer.done():
+            return 0
+        wait([transfer])
+        return transfer.nbytes
+
+
+class _Filed(Parcel):
+    def __init__(self, disk: Disk, extent: Extent, write: Transfer) -> None:
+        self._disk, self._extent, self._write, self._latest = disk, extent, write, write
+
+    def arrive(self) -> bool:
+        return not self._write.cancelled() and isinstance(self._disk.wait_for(self._write), int)
+
+    def fetch(self, data: UntypedStorage) -> None:
+        self._latest = self._disk.submit(data, self._extent, writes=False)
+
+    def collect(self) -> None:
+        if (found := self._disk.wait_for(self._latest)) != self._write.result():
+            why = found if isinstance(found, str) else "the bytes are not those that were written"
+            raise CannotRecompute(
+                f"a parked tensor could not be read back from {self._disk.name}: {why}. Backward "
+                "has stopped, so clear the gradients and run the step again."
+            )
+
+    def stop(self) -> None:
+        self._latest.abandoned = True
+        if self._disk.is_ours and not self._latest.cancel():
+            self._disk.wait_for(self._latest)
+
+    def __del__(self) -> None:
+        self._latest.abandoned = True
+
+
+def _chunks(nbytes: int) -> Iterator[tuple[int, int]]:
+    return ((at, min(_CHUNK, nbytes - at)) for at in range(0, nbytes, _CHUNK))
+
+
+def _seconds(function: Callable[..., Any], *args: Any) -> float:
+    began = perf_counter()
+    function(*args)
+    return perf_counter() - began

@@ -1,0 +1,52 @@
+"""Room in a tier, as stretches of one range of offsets. Low ones are used again first."""
+
+from __future__ import annotations
+
+import threading
+from bisect import bisect
+from collections import deque
+
+from elbowroom.devices.disks import BLOCK
+
+
+class Extent:
+    """A stretch that is free again once this is dropped, on whichever thread."""
+
+    __slots__ = ("_returns", "nbytes", "start")
+
+    def __init__(self, start: int, nbytes: int, returns: deque[tuple[int, int]]) -> None:
+        self.start, self.nbytes, self._returns = start, nbytes, returns
+
+    def __del__(self) -> None:
+        self._returns.append((self.start, self.start + self.nbytes))
+
+
+class Space:
+    def __init__(self) -> None:
+        self._free = [(0, 1 << 62)]
+        self._returns: deque[tuple[int, int]] = deque()
+        self._lock = threading.Lock()
+
+    def take(self, nbytes: int) -> Extent:
+        nbytes = whole_blocks(nbytes)
+        with self._lock:
+            while self._returns:
+                self._give_back(*self._returns.popleft())
+            free = self._free
+            index = next(at for at, (start, end) in enumerate(free) if end - start >= nbytes)
+            start, end = free[index]
+            free[index : index + 1] = [(start + nbytes, end)] if start + nbytes < end else []
+        return Extent(start, nbytes, self._returns)
+
+    def _give_back(self, start: int, end: int) -> None:
+        free = self._free
+        first = last = bisect(free, (start, end))
+        if first and free[first - 1][1] == start:
+            start, first = free[first - 1][0], first - 1
+        if free[last][0] == end:
+            end, last = free[last][1], last + 1
+        free[first:last] = [(start, end)]
+
+
+def whole_blocks(nbytes: int) -> int:
+    return -(-nbytes // BLOCK) * BLOCK
