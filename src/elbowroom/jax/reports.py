@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -14,6 +15,7 @@ from elbowroom.jax.fitting import Trial
 from elbowroom.jax.graph import Node, Value
 from elbowroom.jax.program import Version
 from elbowroom.report.picture import Picture
+from elbowroom.report.places import Place
 from elbowroom.report.reasons import Reason
 from elbowroom.report.record import Report
 from elbowroom.report.refusal import Kept, pinned, refusal, totals
@@ -75,5 +77,7 @@ def _kept(version: Version, reason: Reason) -> Iterator[Kept]:
 
 def _described(maker: Node, value: Value) -> str:
     what = shaped(value.aval.dtype, value.aval.shape)
-    place = maker.source and source_info_util.summarize(maker.source)
-    return f"{what} from {maker.name}" + (f" at {place}" if place else "")
+    source = source_info_util.summarize(maker.source) if maker.source else ""
+    if parts := re.fullmatch(r"(.+?):(\d+)(.*)", source):
+        source = Place(file=parts[1], number=int(parts[2])).line + parts[3]
+    return f"{what} from {maker.name}" + (f" at {source}" if source else "")
