@@ -1,4 +1,9 @@
-"""Compiled blocks among eager code, under a budget, checked with `er.verify`."""
+"""Compiled blocks among eager code, under a budget, checked with `er.verify`.
+
+    python examples/compiled.py
+
+On a CPU, `torch.compile` needs a C++ compiler.
+"""
 
 import torch
 from torch import nn

@@ -3,7 +3,8 @@
     python examples/finetune_gpt2.py
     elbowroom run --budget 3GB examples/finetune_gpt2.py
 
-Both end with the same checksum of the weights. It needs `pip install transformers`.
+Both end with the same checksum of the weights. It needs `pip install transformers`, and downloads
+the model once. On a CPU each run takes a minute or two, and the plain one about 6 GiB.
 """
 
 import argparse

@@ -5,6 +5,8 @@
 It needs `pip install lightning`, and downloads nothing.
 """
 
+import logging
+
 import lightning.pytorch as pl
 import torch
 from torch import nn
@@ -39,6 +41,7 @@ def train(callbacks):
 
 
 def main():
+    logging.disable(logging.INFO)  # Lightning's banners
     plain = train([])
 
     callback = BudgetCallback(extra="24MB")  # or a limit on the whole process: "20GB"
