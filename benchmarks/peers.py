@@ -24,8 +24,17 @@ def plain(workload):
     return lambda: workload.loss().backward()
 
 
-def ours(workload, extra):
-    return er.budget(extra=extra, device=workload.device)(plain(workload))
+def ours(workload, extra, offload=None):
+    return er.budget(extra=extra, device=workload.device, offload=offload)(plain(workload))
+
+
+def save_on_cpu(workload):
+    def step():
+        with torch.autograd.graph.save_on_cpu(pin_memory=True):
+            loss = workload.loss()
+        loss.backward()
+
+    return step
 
 
 def _checkpointing(workload, blocks, **options):

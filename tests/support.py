@@ -3,6 +3,7 @@
 import gc
 from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from elbowroom.torch.meter import allocator_peak
 
 ROWS, WIDTH = 1024, 32
 ACTIVATION = ROWS * WIDTH * 4
+RAW_ROOM = 10 * ACTIVATION
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
@@ -34,6 +36,34 @@ class Tower(nn.Module):
         for layer in self.layers:
             h = self.middle(nn.functional.silu(layer(h).cos() + 0.5)).tanh()
         return h.square().mean()
+
+
+class Raw(torch.autograd.Function):
+    """Writes through a raw pointer, as a Triton kernel does, so its result has no recipe."""
+
+    @staticmethod
+    def forward(ctx, x):
+        out = torch.empty_like(x)
+        np.tanh(1.2 * x.detach().numpy(), out=out.numpy())
+        ctx.save_for_backward(out)
+        return out
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.ops.aten.tanh_backward(gradient, *ctx.saved_tensors).mul_(1.2)
+
+
+class RawTower(Tower):
+    def forward(self, x=None):
+        h = self.layers[0](self.x if x is None else x)
+        for _ in self.layers:
+            h = self.middle(Raw.apply(h))
+        return h.square().mean()
+
+
+def raw_tower(middle=lambda h: h, depth=20, rows=ROWS):
+    """Each layer saves one activation, which cannot be recomputed. It does not fit `RAW_ROOM`."""
+    return RawTower(middle, depth, rows)
 
 
 def train(model, scope):

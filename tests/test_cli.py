@@ -104,6 +104,26 @@ def test_an_unchanged_script_stays_under_the_budget_with_the_same_weights(python
     assert re.search(r"[1-9][\d,]* evictions", done.stderr)
 
 
+def test_offload_holds_the_resident_size_where_nothing_can_be_recomputed(python, folder):
+    source = """
+        import torch
+        from support import raw_tower
+        torch.manual_seed(0)
+        model = raw_tower(depth=60, rows=1 << 15)
+        model().backward()
+        print(model.layers[0].weight.grad.numpy().tobytes().hex())
+        print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+    """
+    plain, peak = python(source).stdout.split()
+    limit = int(peak) - 140 * 1024
+    done = python(source, command=(*RUN, "--budget", f"{limit}KB", "--offload", folder))
+    ours, peak = done.stdout.split()
+    assert ours == plain
+    assert int(peak) <= limit
+    assert f"parked in the folder '{folder}'" in done.stderr
+    assert "other threads" not in done.stderr
+
+
 def test_the_script_sets_up_its_environment_before_torch_loads_and_can_spawn(python):
     source = """
         import multiprocessing, os, sys
@@ -163,6 +183,8 @@ def test_an_impossible_budget_is_one_message(python):
         (["run", "--budget", "lots", "absent.py"], "cannot read 'lots' as a size."),
         (["run", "--budget", "-2GB", "absent.py"], "cannot read '-2GB' as a size."),
         (["run", "--budget", "8", "GB", "absent.py"], "write the size as one word: --budget 8GB"),
+        (["run", "--offload", "absent", __file__], "offload is a folder on a disk, or"),
+        (["run", "python", "absent.py"], "leave out 'python'"),
         (["run", "--report", "absent/a.html", __file__], "cannot write the report to"),
         (["run", "--report", __file__, __file__], "a report is saved as .html or .json"),
     ],

@@ -49,6 +49,18 @@ def test_block_by_block(first):
     assert any(COMPILED in reason for reason in report.kept_bytes)
 
 
+def test_what_compiled_blocks_save_is_parked(folder):
+    def build():
+        model, block = Tower(depth=30), torch.compile(Block(), fullgraph=True)
+        model.forward = lambda: nn.Sequential(*[block] * 30)(model.layers[0](model.x)).sum()
+        return model
+
+    observe(build, train, nullcontext())
+    report = check(build, share=0.3, offload=folder)
+    assert (report.planned_steps, counters["stats"]["unique_graphs"]) == (1, 1)
+    assert report.offloaded_bytes > report.budget_bytes
+
+
 def test_a_whole_model_runs_if_it_fits_and_is_refused_with_the_reason_if_not():
     def build():
         model = Tower(depth=4)

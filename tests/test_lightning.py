@@ -188,6 +188,11 @@ def test_other_ways_to_optimize(settings):
     check(partial(make, **settings))
 
 
+def test_offload(folder, instant_tier):
+    check(make, callback := BudgetCallback(extra=TIGHT, offload=folder))
+    assert callback.report.offloaded_bytes > 0
+
+
 def test_a_ready_budget():
     fit = er.budget(extra=TIGHT)
     callback = BudgetCallback(fit)

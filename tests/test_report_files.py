@@ -113,6 +113,13 @@ def test_a_report_of_the_first_version_opens_however_an_editor_saved_it(encoding
         assert again[key] | stored[key] == again[key]
 
 
+def test_the_second_version_adds_the_tier():
+    paths = FIRST_VERSION, FIRST_VERSION.with_stem("report-2")
+    first, second = map(er.Report.load, paths)
+    assert (first.tier, first.waited_seconds) == (None, 0)
+    assert "parked in the folder '/scratch', at " in str(second)
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -121,6 +128,7 @@ def test_a_report_of_the_first_version_opens_however_an_editor_saved_it(encoding
         (lambda text: "[" * 100_000, "is damaged"),
         (lambda text: "[1]", "not an elbowroom report"),
         (lambda text: text.replace('"version": 1', '"version": 99'), "version 99.*Upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "has no `tier`"),
         (lambda text: text.replace('"version": 1', '"version": "1"'), "no format version"),
         (lambda text: text.replace('"peak_bytes": ', '"peak_bytes": -'), "damaged: -"),
         (lambda text: text.replace('"peak_bytes"', '"peek_bytes"'), "has no `peak_bytes`"),

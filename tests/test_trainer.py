@@ -182,6 +182,13 @@ def test_seq2seq_trains_and_generates(make):
     assert_identical(*(one.predict(one.eval_dataset).predictions for one in (ours, plain)))
 
 
+def test_offload(make, folder, instant_tier):
+    expected = trained(make())
+    fit = apply_budget(ours := make(), extra=TIGHT, offload=folder)
+    assert_identical(trained(ours), expected)
+    assert fit.report.offloaded_bytes > 0
+
+
 def test_a_model_made_by_model_init(make):
     def lazily(model, arguments, **data):
         return Trainer(args=arguments, model_init=lambda: llama(), **data)

@@ -110,6 +110,8 @@ def budget(
             "give either limit or extra, not both: limit counts all that the process holds, "
             "and extra only what the block adds."
         )
+    if isinstance(extra, str) and "%" in extra:
+        raise BadValue(f"cannot read {extra!r} as a size. Only limit takes a percentage.")
     if offload is None and offload_limit is not None:
         raise BadValue('offload_limit needs a place to park: give offload a folder, or "host".')
     terms = Terms(

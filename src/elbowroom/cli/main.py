@@ -25,9 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if options.command != "run":
             parser.print_help()
             return _USAGE_ERROR
-        program = run.prepare(
-            options.budget, options.report, options.script, options.module, theirs
-        )
+        program = run.prepare(options, theirs)
     except Error as error:
         print(f"elbowroom: {error}", file=sys.stderr)
         return _USAGE_ERROR
@@ -41,7 +39,7 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
     ours, rest = ["run"], words[1:]
     while rest:
         word = rest.pop(0)
-        if word in ("--budget", "--report") and rest:
+        if word in ("--budget", "--offload", "--offload-limit", "--report") and rest:
             word += "=" + rest.pop(0)  # so that "-2GB" is read as a size, and refused as one
         ours.append(word)
         if word == "-m" and rest:
@@ -61,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     runner = commands.add_parser(
         "run",
         help="run an unchanged script or module under a budget",
-        usage="elbowroom run [--budget SIZE] [--report FILE] (script.py | -m module) [ARGS ...]",
+        usage="elbowroom run [--budget SIZE] [options] (script.py | -m module) [ARGS ...]",
         allow_abbrev=False,
     )
     runner.add_argument(
@@ -70,6 +68,13 @@ def _parser() -> argparse.ArgumentParser:
         help="ceiling on all that the process holds on its device, such as 8GB or 90%% "
         "(default: what the device can give)",
     )
+    runner.add_argument(
+        "--offload",
+        metavar="PLACE",
+        help="park tensors in this folder, or with 'host' in a GPU's pinned host memory, where "
+        "they cannot be recomputed or that is dearer",
+    )
+    runner.add_argument("--offload-limit", metavar="SIZE", help="the most bytes to park")
     runner.add_argument(
         "--report",
         metavar="FILE",

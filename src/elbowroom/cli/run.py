@@ -7,6 +7,7 @@ import re
 import runpy
 import sys
 import threading
+from argparse import Namespace
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -103,15 +104,18 @@ class Program:
             _say(f"elbowroom: the report is in {self.report}")
 
 
-def prepare(
-    size: str | None, report: str | None, script: str | None, module: str | None, args: list[str]
-) -> Program:
+def prepare(options: Namespace, args: list[str]) -> Program:
     """Check the request, and set the process up as `python` would. May replace the process."""
-    fit = budget(size, detail=report is not None)
+    size, report, script, module = options.budget, options.report, options.script, options.module
+    place, most = options.offload, options.offload_limit
+    fit = budget(size, offload=place, offload_limit=most, detail=report is not None)
     path = None if script is None else Path(script).absolute()
     if path and not (path.is_file() or (path / "__main__.py").is_file()):
-        if size and re.fullmatch("[kmgt]i?b?", path.name, re.IGNORECASE):
-            raise BadValue(f"write the size as one word: --budget {size}{script}")
+        if (size or most) and re.fullmatch("[kmgt]i?b?", path.name, re.IGNORECASE):
+            flag = f"--offload-limit {most}" if most and most[-1].isdigit() else f"--budget {size}"
+            raise BadValue(f"write the size as one word: {flag}{script}")
+        if re.fullmatch(r"python[\d.]*", path.name):
+            raise BadValue(f"leave out {script!r}: elbowroom run --budget SIZE train.py")
         raise BadValue(f"cannot find the script {script!r}.")
     target = None if report is None else _report_path(report)
     if not disabled():

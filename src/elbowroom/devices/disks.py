@@ -50,12 +50,12 @@ class ScratchFile:
             self._direct = True
         _files.add(self)
 
-    def spare(self) -> int:
-        """The bytes by which it may grow."""
-        with suppress(OSError):
-            total, _, free = shutil.disk_usage(self._file.fileno())
-            return max(free - min(_RESERVE, total // 20), 0)
-        return 0
+    def capacity(self) -> int:
+        """The size to which it may grow."""
+        file = self._file.fileno()
+        total, _, free = shutil.disk_usage(file)
+        reserve = min(_RESERVE, total // 20)
+        return os.fstat(file).st_size + max(free - reserve, 0) if total else 1 << 60
 
     def write(self, data: memoryview, offset: int) -> None:
         file, done = self._file.fileno(), 0

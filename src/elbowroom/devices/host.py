@@ -35,6 +35,16 @@ def capacity() -> int:
     return int(memory.rss - getattr(memory, "shared", 0) + free())
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def ranks() -> int:
+    """How many processes of a distributed job share this host, as torchrun tells them."""
+    count = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(int(count), 1) if count.isdecimal() else 1
+
+
 def resident() -> int:
     return _resident()[0]
 

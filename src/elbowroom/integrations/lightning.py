@@ -9,6 +9,7 @@ hook at all in the Tuner's trials.
 from __future__ import annotations
 
 from importlib import import_module
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from elbowroom.budgets import Budget
@@ -53,6 +54,7 @@ class BudgetCallback(Callback):
         extra: As for `er.budget`.
         device: As for `er.budget`.
         min_size: As for `er.budget`.
+        offload: As for `er.budget`.
     """
 
     def __init__(
@@ -62,8 +64,9 @@ class BudgetCallback(Callback):
         extra: Size | None = None,
         device: str | int | torch.device | None = None,
         min_size: Size | None = None,
+        offload: str | PathLike[str] | None = None,
     ) -> None:
-        self.budget = as_budget(limit, extra, device, min_size)
+        self.budget = as_budget(limit, extra, device, min_size, offload)
 
     @property
     def report(self) -> Report:

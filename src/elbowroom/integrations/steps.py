@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
@@ -27,10 +28,11 @@ def as_budget(
     extra: Size | None,
     device: str | int | torch.device | None,
     min_size: Size | None,
+    offload: str | PathLike[str] | None,
 ) -> Budget:
     if not isinstance(limit, Budget):
-        return budget(limit, extra=extra, device=device, min_size=min_size)
-    others = {"extra": extra, "device": device, "min_size": min_size}
+        return budget(limit, extra=extra, device=device, min_size=min_size, offload=offload)
+    others = {"extra": extra, "device": device, "min_size": min_size, "offload": offload}
     if given := [name for name, value in others.items() if value is not None]:
         raise BadValue(
             f"a ready budget has its own terms: give {' and '.join(given)} to er.budget instead."

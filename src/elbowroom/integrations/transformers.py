@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from os import PathLike
 from typing import TYPE_CHECKING
 
 from elbowroom.budgets import Budget
@@ -24,6 +25,7 @@ def apply_budget(
     extra: Size | None = None,
     device: str | int | torch.device | None = None,
     min_size: Size | None = None,
+    offload: str | PathLike[str] | None = None,
 ) -> Budget:
     """Run each `training_step` of `trainer` under a budget, and return the budget.
 
@@ -39,6 +41,7 @@ def apply_budget(
         extra: As for `er.budget`.
         device: As for `er.budget`.
         min_size: As for `er.budget`.
+        offload: As for `er.budget`.
     """
     try:
         from transformers import Trainer
@@ -52,7 +55,7 @@ def apply_budget(
             f"apply_budget takes a transformers.Trainer first, not {type(trainer).__name__}. "
             "In a loop of your own, put `with er.budget(...):` around the step."
         )
-    fit = as_budget(limit, extra, device, min_size)
+    fit = as_budget(limit, extra, device, min_size, offload)
     if trainer.args.n_gpu > 1 and not disabled():
         raise BadValue(
             f"this Trainer would use DataParallel on {trainer.args.n_gpu} GPUs, whose threads a "

@@ -59,12 +59,8 @@ class Ceiling:
         if gauge.shortfall(self.size, self._wanted(need)) > 0:
             level = self._squeeze(self.size, need, evict)
             if level + need.certain > self.size:
-                return Breach(
-                    f"{format_size(need.certain)} more does not fit: {format_size(level)} of "
-                    f"{self} is taken.",
-                    level + max(need.certain, 1),
-                    missing=level + need.certain - self.size,
-                )
+                least = level + max(need.certain, 1)
+                return Breach(self._no_room(level, need), least, missing=least - self.size)
             if not gauge.sees_workspaces:
                 self.doubt = max(self.doubt, level + need.cautious - self.size)
         gauge.expect(need)
@@ -123,6 +119,17 @@ class Ceiling:
 
     def new_step(self) -> None:
         self._room, self.rooms = self.size, None
+
+    def _no_room(self, level: int, need: Need) -> str:
+        if need.certain:
+            return (
+                f"{format_size(need.certain)} more does not fit: {format_size(level)} of {self} "
+                "is taken."
+            )
+        problem = f"{format_size(level)} is taken already, which is over {self}."
+        if self.gauge.measure != self.tensors.measure:
+            problem += " That counts the whole process, PyTorch and the weights included."
+        return problem
 
     def _wanted(self, need: Need) -> int:
         gauge = self.gauge

@@ -228,7 +228,7 @@ class Simulation(ParkingPool):
             old, data = self.program.pop(before, (None, None))
             if old is not None:
                 self.preserve(old)
-            new = self._new(after, data)
+            new = self._new(after, data or self._claim_other(after))
             if old is not None:
                 self.supersede(old, new)
                 if old in inputs:
@@ -282,7 +282,14 @@ class Simulation(ParkingPool):
 
     def _known(self, number: int) -> Value:
         value = self.values[number]()
-        return value if value is not None and value.home() is not None else self._new(number)
+        if value is not None and value.home() is not None:
+            return value
+        return self._new(number, self._claim_other(number))
+
+    def _claim_other(self, number: int) -> Data:
+        """No operator made the value, so its bytes have counted as `other` until now."""
+        self._set_other(max(self._other - self.trace.sizes[number], 0))
+        return self.allocate(self.trace.sizes[number])
 
     def _new(self, number: int, data: Data | None = None) -> Value:
         nbytes = self.trace.sizes[number]

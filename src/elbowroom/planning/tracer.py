@@ -78,6 +78,11 @@ class Tracer:
             events.append(Save(number, known))
             self._handles.append(ref(handle, lambda _: events.append(dropped)))
 
+    def overwritten(self, value: Value) -> None:
+        """No operator did it, so the storage's next value is met as a new one."""
+        if value.number - self._first in self._held:
+            self._ask(value.number - self._first)
+
     def begin_backward(self) -> None:
         for number in list(self._held):
             self._ask(number)

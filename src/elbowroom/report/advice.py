@@ -19,11 +19,11 @@ REMEDIES: dict[str, str] = {
     Reason.EXISTING: "These are inputs, buffers and earlier gradients. Keep on the device only "
     "what the step needs.",
     Reason.EARLIER: "Detach or delete what one step hands to the next.",
-    Reason.UNANNOUNCED: "Compile block by block, and checkpoint the compiled blocks.",
+    Reason.UNANNOUNCED: "Compile block by block, and give the budget offload or checkpoint them.",
     Reason.NO_GRAD: "Delete them once they are used.",
-    Reason.UNKNOWN_OPERATOR: "Checkpoint the block that calls it, so that it runs again whole.",
-    Reason.NOT_REPEATABLE: "Try torch.use_deterministic_algorithms(True).",
-    Reason.EXPOSED: "Give NumPy or the kernel a clone, not the activation itself.",
+    Reason.UNKNOWN_OPERATOR: "Give the budget offload, or checkpoint the block that calls it.",
+    Reason.NOT_REPEATABLE: "Try offload, or torch.use_deterministic_algorithms(True).",
+    Reason.EXPOSED: "Give the budget offload, or give NumPy or the kernel a clone of it.",
     Reason.INPUT_GONE: "Write out of place, or clone the input before it is overwritten.",
     Reason.SMALL: "Lower min_size.",
     Reason.COPY: "Write out of place, so that no copy is needed.",
@@ -70,7 +70,7 @@ def _move_budget(report: Report) -> Iterator[str]:
                 f"step would take about {least.planned:.2f} times as long as without a budget."
             )
         if report.evictions and roomy.budget_bytes > report.budget_bytes:
-            yield f"With {format_at_least(roomy.budget_bytes)}, nothing would be recomputed."
+            yield f"With {format_at_least(roomy.budget_bytes)}, nothing would be evicted."
     if not (report.evictions or report.recomputed_ops):
         yield "Nothing was evicted, so there is room for a larger batch: see er.largest_batch."
 

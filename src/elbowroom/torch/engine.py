@@ -122,9 +122,7 @@ class Engine(Recorder):
             cell = self.cell_of(tensor, fresh=False)
             assert cell is not None
             if self.tier is not None and cell.can_move:
-                if cell.flagged and not private.is_flagged(tensor):  # a raw kernel has filled it
-                    with private.backend_only():
-                        self.look(cell, tensor)
+                self._notice_raw_write(cell, tensor)
                 self.clock += cell.value.recipe is None
             handle.position = self.position = self.clock
             self.scribe.saved(cell, tensor)
@@ -143,6 +141,15 @@ class Engine(Recorder):
                 self.enlist(handle, cell)
             if self.following is not None and not self.following.in_backward:
                 self.following.saved(handle, cell, not had_recipe or handle.slot is not None)
+
+    def _notice_raw_write(self, cell: Cell, tensor: Tensor) -> None:
+        """A kernel may have filled the tensor. If so, it has to be parked and not recomputed."""
+        if cell.flagged and not private.is_flagged(tensor):
+            before, step = cell.value, self.following
+            with private.backend_only():
+                self.look(cell, tensor)
+            if cell.value is not before and step is not None and step.tracer is not None:
+                step.tracer.overwritten(before)
 
     def unpack(self, handle: Handle) -> Tensor:
         with self.lock:
@@ -185,10 +192,13 @@ class Engine(Recorder):
     def before_allocation(self, need: Need) -> None:
         with self.working():
             self._advance()
-            if self.following is not None:
-                self.following.foreseeable = False
             need = Need(need.certain, need.cautious + slack(self.device), self.unpaged())
+            step = self.following
+            if step is not None and step.tracer is not None:
+                step.before_operator(need)
             self.prepare_for(need, 0.0)
+            if step is not None:
+                step.allocation(need.certain)
 
     def after_allocation(self, tensor: Tensor) -> None:
         """No operator made this tensor, so it has no recipe."""

@@ -132,6 +132,18 @@ class Following(Follower):
         ):
             self._script = None
 
+    def allocation(self, nbytes: int) -> None:
+        """Compiled code is about to allocate. That counts as an operator that has no recipe."""
+        self.foreseeable = False
+        if self.tracer is not None:
+            if self.in_backward:
+                self.tracer.backward_operator(self._op, self._made)
+            else:
+                self.tracer.operator(self._op, (), (), ())
+        if not self.in_backward:
+            self.mark(nbytes)
+            self.tick += 1
+
     def saved(self, handle: Handle, cell: Cell, ordinary: bool) -> None:
         """Not `ordinary`: a value that has a recipe is to be kept all the same."""
         if cell.value.number < self.first:

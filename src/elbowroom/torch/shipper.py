@@ -98,16 +98,15 @@ class Shipper(Replayer):
             return f"No more could be parked in {tier.name}: {tier.problem}." * bool(tier.problem)
         if not breach.exhausted:
             return ""
-        where = 'offload="host"' if self.device.type == "cuda" else "offload=FOLDER"
+        place = '"host" or a folder' if self.device.type == "cuda" else "a folder on a disk"
+        how = f"Give {place} as offload (--offload for elbowroom run)."
         if breach.hopeless:
-            return (
-                f"Parking would help, as a parked tensor needs no replay. Give the budget {where}."
-            )
+            return f"Parking would help, since a parked tensor needs no replay. {how}"
         if (nbytes := self._parkable_bytes()) < max(breach.missing, 1):
             return ""
         return (
             f"Parking would help: {format_size(nbytes)} of saved tensors cannot be recomputed, and "
-            f"could be moved out. Give the budget {where}."
+            f"could be moved out. {how}"
         )
 
     def _parkable_bytes(self) -> int:

@@ -44,6 +44,11 @@ class WatchedPool(ParkingPool):
         self.cells.sweep()
         return super().offers(need)
 
+    def evict(self, nbytes: int) -> int:
+        freed = super().evict(nbytes)
+        self.cells.sweep()
+        return freed
+
     def count_eviction(self, value: Value) -> None:
         self.cells.sweep()
         super().count_eviction(value)

@@ -11,6 +11,7 @@ import torch
 from torch import UntypedStorage
 
 from elbowroom.core.sizes import format_size
+from elbowroom.devices import host
 from elbowroom.planning.tiers import Parcel, Speed, Tier
 from elbowroom.torch.tiers.pace import Pace
 from elbowroom.torch.tiers.space import Extent, Space
@@ -18,6 +19,15 @@ from elbowroom.torch.tiers.space import Extent, Space
 _HALF_LIFE = 256 << 20
 _LAUNCH = 1e-4
 """Seconds of bookkeeping for each transfer."""
+_BESIDE = 0.4
+"""A thread on a core of its own still shares caches and memory bandwidth with the step."""
+
+
+def _share_of_copying(device: torch.device) -> float:
+    """How much of the processor time of a transfer is taken from the step."""
+    if device.type != "cpu":
+        return 0.0
+    return _BESIDE if host.cores() > torch.get_num_threads() * host.ranks() else 1.0
 
 
 class Rate:
@@ -82,8 +92,8 @@ class MeasuredTier(Tier):
                 self.meter.probed |= self._is_ready
 
     def speed(self) -> Speed:
-        meter, on_host = self.meter, self.device.type == "cpu"
-        busy = float(meter.busy) * on_host
+        meter = self.meter
+        busy = float(meter.busy) * _share_of_copying(self.device)
         measured = Speed(meter.latency, float(meter.write), float(meter.read), _LAUNCH, busy)
         return measured.slowed(1 / self.pace.ratio())
 

@@ -11,7 +11,7 @@ import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from pathlib import Path
 from queue import SimpleQueue
 from statistics import median
@@ -84,7 +84,7 @@ class Porter:
 
     def _attempt(self, transfer: Transfer) -> int | str:
         """The storage is let go before the result is told, so it is freed by whoever waits."""
-        if (storage := transfer.storage()) is None:
+        if transfer.abandoned or (storage := transfer.storage()) is None:
             return "its tensor was gone"
         try:
             return self._carry(transfer, storage)
@@ -135,6 +135,7 @@ class Disk(MeasuredTier):
         check_folder(folder)
         self._porter = porter = Porter(folder, device, self.meter)
         self._length = 0
+        self._orphan: Transfer | None = None
         threading.Thread(target=porter.serve, name="elbowroom-disk", daemon=True).start()
         finalize(self, porter.queue.put, None).atexit = False
 
@@ -149,7 +150,10 @@ class Disk(MeasuredTier):
             self.problem = f"a write failed ({error.strerror})"
 
     def capacity(self) -> int:
-        return min(self.limit, self._length + self._porter.file.spare())
+        try:
+            return min(self.limit, self._porter.file.capacity())
+        except OSError:  # a network disk has gone, and the next write will say so
+            return self.limit
 
     def grow(self, nbytes: int) -> bool:
         if self._porter.failure is not None:
@@ -181,10 +185,17 @@ class Disk(MeasuredTier):
         return result
 
     def drain(self) -> int:
-        if (transfer := self._porter.running) is None or not transfer.abandoned or transfer.done():
+        transfer, self._orphan = self._orphan, None
+        if transfer is None:
             return 0
-        wait([transfer])
+        self.wait_for(transfer)
         return transfer.nbytes
+
+    def abandon(self, transfer: Transfer) -> None:
+        """This may be called on any thread, so it does not wait."""
+        transfer.abandoned = True
+        if transfer is self._porter.running:
+            self._orphan = transfer
 
 
 class _Filed(Parcel):
@@ -211,7 +222,7 @@ class _Filed(Parcel):
             self._disk.wait_for(self._latest)
 
     def __del__(self) -> None:
-        self._latest.abandoned = True
+        self._disk.abandon(self._latest)
 
 
 def _chunks(nbytes: int) -> Iterator[tuple[int, int]]:

@@ -7,7 +7,6 @@ a kernel too soon. Copies run in turn, so a stretch of pinned memory can be give
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from typing import Any
 
@@ -32,8 +31,7 @@ _MOST_TIMED = 4096
 class Pinned(MeasuredTier):
     def __init__(self, device: torch.device, limit: int | None) -> None:
         if limit is None:  # the kernel cannot swap or move pinned pages
-            ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-            limit = host.free() // 2 // max(int(ranks) if ranks.isdecimal() else 1, 1)
+            limit = host.free() // 2 // host.ranks()
         super().__init__("pinned host memory", device, limit)
         self._slab = min(_SLAB, 1 << max(limit // 8, BLOCK).bit_length() - 1)
         self.limit -= limit % self._slab
