@@ -14,10 +14,13 @@ import ctypes
 import gc
 import subprocess
 import sys
+from contextlib import suppress
+from functools import partial
 from statistics import median
 
 import measure
 import peers
+import torch
 from frontier import LEARNING_STEPS, Contender, compare_time
 from workloads import WITHOUT_RECIPES, WORKLOADS, build
 
@@ -25,9 +28,8 @@ import elbowroom as er
 from elbowroom.devices import host, malloc
 
 WIDE = {
-    "wide gpt2": ("gpt2", {"width": 768, "layers": 6, "batch": 4}),
-    "wide llama": ("llama", {"width": 768, "layers": 6, "batch": 4}),
-    "wide chain": ("chain", {"width": 1024, "layers": 49, "batch": 1024}),
+    "wide-llama": ("llama", {"width": 384, "layers": 8, "batch": 8}),
+    "wide-chain": ("chain", {"width": 512, "layers": 36, "batch": 4096}),
 }
 CASES = {name: (name, {}) for name in WORKLOADS} | WIDE
 SHARES = 0.5, 0.3
@@ -35,7 +37,7 @@ RESIDENT_SHARE = 0.3
 M_MMAP_THRESHOLD = -3
 
 
-def speed(case, device, place, rounds):
+def speed(case, device, place, rounds, planned=True):
     """Yields the rows of one workload, each with whether the budgets kept their promises."""
     name, sizes = CASES.get(case, (case, {}))
     workload = build(name, device, **sizes)
@@ -49,7 +51,12 @@ def speed(case, device, place, rounds):
     most, pairs = others[0].run.peak, []
     for extra in [int(share * most) for share in SHARES]:
         fits = [er.budget(extra=extra, device=device, offload=where) for where in (None, place)]
-        pair = [Contender(workload, fit(peers.plain(workload)), "", extra) for fit in fits]
+        steps = [fit(peers.plain(workload)) for fit in fits]
+        if not planned:
+            with suppress(er.BudgetExceeded):
+                measure.seconds(workload, steps[1])  # for the report, and so that the file lasts
+            steps = [partial(_first_step, workload, extra, where) for where in (None, place)]
+        pair = [Contender(workload, step, "", extra) for step in steps]
         for contender in pair:
             contender.qualify(expected, LEARNING_STEPS)
         pairs.append((fits[1], *pair))
@@ -62,9 +69,14 @@ def speed(case, device, place, rounds):
         ratios = [a / f for a, f in zip(allowed.seconds, forbidden.seconds, strict=False)]
         cells = [title, f"{allowed.run.budget / most:.0%}", _time(forbidden), _time(allowed)]
         cells += [er.format_size(fit.report.offloaded_bytes), f"{median(ratios or [0]):.2f}"]
+        cells[-2] *= not allowed.run.error
         cells[-1] *= len(ran) == 2
         yield cells, all(run.identical and run.peak <= run.budget for run in ran)
         title = ""
+
+
+def _first_step(workload, extra, place):
+    peers.ours(workload, extra, place)()
 
 
 def _time(contender):
@@ -121,6 +133,8 @@ def main(argv=None):
     parser.add_argument("--device", type=measure.device_argument, default="cpu")
     parser.add_argument("--offload", help="default: this folder on a CPU, and host on CUDA")
     parser.add_argument("--rounds", type=measure.count_argument, default=15)
+    parser.add_argument("--threads", type=measure.count_argument, default=1)
+    parser.add_argument("--unplanned", action="store_true", help="as for steps that never repeat")
     parser.add_argument("--form", choices=["limit", "extra"], help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
     if unknown := [name for name in args.workloads if name not in CASES | WITHOUT_RECIPES]:
@@ -137,11 +151,12 @@ def main(argv=None):
             for form in ("limit", "extra")
         )
     measure.prepare(args.device)
+    torch.set_num_threads(args.threads)
     print(measure.machine(args.device))
     _print_head("Model, plain step", "Budget", "Forbidden", "Allowed", "Parked", "Ratio")
     broken = False
     for case in args.workloads or (CASES if args.device == "cpu" else [*WORKLOADS, "compiled"]):
-        for cells, held in speed(case, args.device, place, args.rounds):
+        for cells, held in speed(case, args.device, place, args.rounds, not args.unplanned):
             _print_row(cells)
             broken |= not held
     return int(broken)

@@ -168,11 +168,10 @@ class ParkingPool(BudgetedPool):
 
         A value that is sent saves evicting as many bytes of others, at what those have cost.
         """
-        self.headroom = max(self.headroom, 2 * need.cautious)
         rate, senders = self._judged_cost / (self._judged or 1), self.victims.twin
         if senders is None or self._is_full or rate <= 2 * _CLEARLY * self.speed.busy:
             return
-        window = self.window()
+        window = self.window(need)
         while window > 0 and (claim := senders.take(self.position, self._price_of_sending)):
             value = claim.value
             if rate * value.nbytes <= 2 * _CLEARLY * self.speed.toll(value.nbytes):
@@ -185,9 +184,9 @@ class ParkingPool(BudgetedPool):
             else:
                 senders.put_off(claim)
 
-    def window(self) -> int:
+    def window(self, need: Need) -> int:
         """How many more bytes to send ahead. Those that are here as forward ends were a waste."""
-        most = max(self.accounts[-1].tensors.level // _WINDOW, self.headroom)
+        most = max(self.accounts[-1].tensors.level // _WINDOW, 2 * need.certain)
         return min(most, 2 * self._short) - sum(self._sent.values())
 
     def fetch_ahead(self) -> None:
@@ -202,7 +201,7 @@ class ParkingPool(BudgetedPool):
             claim = (turn := self._turns[-1])[2]()
             if claim and self._away.get(claim) is turn and turn[0] <= self.position + _NODE:
                 nbytes = claim.value.nbytes
-                need = Need(nbytes, nbytes + self.headroom + self._spare)
+                need = Need(nbytes, 2 * nbytes + self.headroom + self._spare)
                 if not all([ceiling.spares(need) for _, ceiling in self._ceilings]):
                     return
                 if not self._fetch(claim, ahead=True):

@@ -22,7 +22,7 @@ from elbowroom.planning.search import Choice, improve
 from elbowroom.planning.simulator import Outcome, Simulation, simulate
 from elbowroom.planning.timeline import Timeline
 from elbowroom.planning.trace import Op, Trace
-from elbowroom.planning.values import Claim
+from elbowroom.planning.values import Claim, Need
 
 _UNLIMITED = 1 << 60
 _SECONDS_PER_EFFORT = 2.5e-6
@@ -141,7 +141,7 @@ class _Eager(Simulation):
         self._judged = sum([trace.sizes.get(cue.value, 0) for cue in unparked.cues]) or 1
         self._judged_cost = unparked.cost
 
-    def window(self) -> int:
+    def window(self, need: Need) -> int:
         return _UNLIMITED
 
 
