@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from bisect import insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from math import inf
 from typing import Any
@@ -24,10 +24,12 @@ from weakref import WeakKeyDictionary, ref
 from elbowroom.planning.budgeted import BudgetedPool
 from elbowroom.planning.policy import Victims
 from elbowroom.planning.tiers import Parked, Speed, Tier
-from elbowroom.planning.values import Claim, Need, Value
+from elbowroom.planning.values import Claim, Need, Value, nothing
 
-_CLEARLY = 1.5
+_CLEARLY = 2
 """How many times its tolls a value must be worth, to be sent before it has to go."""
+_SHARED = 8
+"""With no plan, a run of replays must be this many times dearer than a transfer that cuts it."""
 _WINDOW = 8
 """Without a plan, one part in this many of the tensor bytes may have been sent ahead."""
 _NODE = 64
@@ -51,6 +53,8 @@ class ParkingPool(BudgetedPool):
         self._fetched: WeakKeyDictionary[Claim, _Turn] = WeakKeyDictionary()
         self._turns: list[_Turn] | None = None
         """Of those that are away, the next last. None until backward begins."""
+        self._chose: Callable[[], Claim | None] = nothing
+        """The latest victim that no plan had named."""
         self._free_at = 0.0
         """When the tier will have done all that it has been given."""
         self._start_clock()
@@ -92,16 +96,21 @@ class ParkingPool(BudgetedPool):
 
     def price(self, claim: Claim) -> float:
         cost = super().price(claim)
-        if self.tier is None or (self._is_full and cost < inf) or not self.may_park(claim.value):
+        if self.tier is None or (self._is_full and cost < inf):
             return cost
-        return min(cost, self._moving(claim))
+        return self._moving(claim) if self._parks(claim, cost) else cost
 
     def next_victim(self) -> Claim | None:
         if self.tier is None:
             return super().next_victim()
         if not self._short:
             self.speed = self.tier.speed()
-        first = next(iter(self._sent), None)
+        claim = self._choose()
+        self._chose = nothing if claim is None else ref(claim)
+        return claim
+
+    def _choose(self) -> Claim | None:
+        first = next(iter(self._sent), None) if self._sent else None
         if first is not None and self.is_due(first):
             return self._take_sent(first)
         claim = super().next_victim()
@@ -109,10 +118,6 @@ class ParkingPool(BudgetedPool):
             if claim is not None:
                 self.victims.offer(claim)
             return self._take_sent(first)  # any other copy would have to queue behind its own
-        if claim is not None and self._is_evictable(claim):
-            self._short += claim.value.nbytes
-            self._judged += claim.value.nbytes
-            self._judged_cost += self.price(claim)
         return claim
 
     def evict(self, nbytes: int) -> int:
@@ -243,14 +248,20 @@ class ParkingPool(BudgetedPool):
     def _set_aside(self, claim: Claim) -> int | None:
         if self.tier is None and claim.parked is None:
             return super()._set_aside(claim)
+        value, recipe, was_sent = claim.value, claim.value.recipe, claim.parked is not None
+        cost = self._moving(claim)
         if self._parks(claim) and self._park(claim):
-            return 0
-        had_recipe = claim.value.recipe is not None
-        left = super()._set_aside(claim)
-        if left is None and had_recipe:  # it has just lost that, so its price is another
+            left: int | None = 0
+        elif (left := super()._set_aside(claim)) is not None:
+            cost = claim.debt.recipe.cost if claim.debt else 0.0
+        elif recipe is not None:  # it has just lost that, so its price is another
             self.victims.offer(claim)
-        elif left is None and claim.data is not None and self.may_park(claim.value):
+        elif claim.data is not None and self.may_park(value):
             self.victims.put_off(claim)
+        if left is not None and self._chose() is claim:
+            self._short += value.nbytes
+            self._judged += value.nbytes * (not was_sent)
+            self._judged_cost += cost * (not was_sent)
         return left
 
     def _park(self, claim: Claim) -> bool:
@@ -266,16 +277,21 @@ class ParkingPool(BudgetedPool):
         claim.debt = None
         return True
 
-    def _parks(self, claim: Claim) -> bool:
+    def _parks(self, claim: Claim, price: float | None = None) -> bool:
+        """`price` is that of rebuilding. Most of it is replays that are owed already."""
+        value = claim.value
         if claim.parked is not None:
             return True
-        return self.may_park(claim.value) and self._moving(claim) < super().price(claim)
+        price = super().price(claim) if price is None else price
+        own = min(price, value.recipe.cost) if value.recipe else inf
+        return self._moving(claim) < max(own, price / _SHARED) and self.may_park(value)
 
     def _moving(self, claim: Claim) -> float:
         """The cost of parking if none of it is hidden."""
-        speed, nbytes = self.speed, claim.value.nbytes
-        back = speed.reading(nbytes) + speed.toll(nbytes)
-        return back if claim.parked else back + speed.writing(nbytes) + speed.toll(nbytes)
+        latency, write, read, launch, busy = self.speed
+        if claim.parked is not None:
+            return latency + launch + claim.value.nbytes * (read + busy)
+        return 2 * (latency + launch) + claim.value.nbytes * (write + read + 2 * busy)
 
     def _price_of_sending(self, claim: Claim) -> float:
         """The dearer a byte is to evict, the lower."""
@@ -288,7 +304,7 @@ class ParkingPool(BudgetedPool):
         return value.nbytes > self.min_size and not self._locked.get(value) and self.isolate(value)
 
     def _take_sent(self, claim: Claim) -> Claim:
-        self._short += self._sent.pop(claim)
+        del self._sent[claim]
         return claim
 
     def _fetch(self, claim: Claim, ahead: bool) -> bool:
@@ -320,7 +336,7 @@ class ParkingPool(BudgetedPool):
         """The modelled seconds that parking has added to this step."""
         self._free_at = self._judged_cost = 0.0
         self._short = self._judged = 0
-        """Bytes that no plan had named, and of those the ones that were priced."""
+        """Bytes that no plan had named, and of those the ones that had not been sent ahead."""
         self._is_full = False
 
 

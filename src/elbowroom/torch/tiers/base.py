@@ -21,13 +21,15 @@ _LAUNCH = 1e-4
 """Seconds of bookkeeping for each transfer."""
 _BESIDE = 0.4
 """A thread on a core of its own still shares caches and memory bandwidth with the step."""
+_AMID = 2.0
+"""One that displaces a kernel's thread holds up the others too, and has to be switched in."""
 
 
 def _share_of_copying(device: torch.device) -> float:
     """How much of the processor time of a transfer is taken from the step."""
     if device.type != "cpu":
         return 0.0
-    return _BESIDE if host.cores() > torch.get_num_threads() * host.ranks() else 1.0
+    return _BESIDE if host.cores() > torch.get_num_threads() * host.ranks() else _AMID
 
 
 class Rate:
@@ -92,9 +94,9 @@ class MeasuredTier(Tier):
                 self.meter.probed |= self._is_ready
 
     def speed(self) -> Speed:
-        meter = self.meter
-        busy = float(meter.busy) * _share_of_copying(self.device)
-        measured = Speed(meter.latency, float(meter.write), float(meter.read), _LAUNCH, busy)
+        meter, share = self.meter, _share_of_copying(self.device)
+        tolls = _LAUNCH * max(share, 1), float(meter.busy) * share
+        measured = Speed(meter.latency, float(meter.write), float(meter.read), *tolls)
         return measured.slowed(1 / self.pace.ratio())
 
     def send(self, data: UntypedStorage) -> Parcel | None:
