@@ -73,12 +73,11 @@ class Pool(ABC):
     @abstractmethod
     def count_eviction(self, value: Value) -> None: ...
 
-    @abstractmethod
     def unpark(self, claim: Claim, last_try: bool) -> bool:
         """Give a parked claim its data. If there is no room, do as `make_room` does."""
+        raise NotImplementedError("only a pool that has a tier parks")
 
-    @abstractmethod
-    def drop_parcel(self, claim: Claim) -> None:
+    def drop_parcel(self, claim: Claim) -> None:  # noqa: B027
         """The claim's data is about to be lent or overwritten."""
 
     def price(self, claim: Claim) -> float:
