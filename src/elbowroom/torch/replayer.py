@@ -83,7 +83,8 @@ class Replayer(WatchedPool):
                             raise
                         account = self.accounts[-1]
                         problem = f"The allocator found no room within {account.ceilings[0]}."
-                        raise self.refuse(account, Breach(problem, None)) from error
+                        breach = Breach(problem, None, missing=need.cautious)
+                        raise self.refuse(account, breach) from error
             if draw is not None:
                 draw.undo()
             nbytes *= 2
