@@ -42,7 +42,7 @@ sweep: .venv/dev.stamp
 
 programs: .venv/dev.stamp
 	for seed in 1 2 3 4 5 6 7 8 9 10; do \
-		SEED=$$seed PROGRAMS=2000 $(BIN)/python -m pytest -qs tests/test_programs.py || exit; \
+		SEED=$$seed PROGRAMS=2000 $(BIN)/python -m pytest -qsm '' tests/test_programs.py || exit; \
 	done
 	PROGRAMS=200 $(BIN)/python -m pytest -q tests/apart/jax_budgets/test_random_programs.py
 

@@ -140,6 +140,7 @@ def assert_nothing_is_on():
     assert torch.get_rng_state is torch.random.get_rng_state
     assert "saved_tensors" not in vars(torch.autograd.function.BackwardCFunction)
     assert torch.autograd._engine_run_backward is torch.autograd.graph._engine_run_backward
+    assert "elbowroom" not in torch.autograd.function.FunctionCtx.save_for_backward.__module__
     assert "retain_grad" not in vars(torch.Tensor)
     assert torch.utils.swap_tensors.__module__ == "torch.utils"
     assert torch._C._len_torch_function_stack() == 0

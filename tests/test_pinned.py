@@ -44,7 +44,7 @@ class Event:
 
 class Stream:
     def __init__(self, card):
-        self.card, self.given, self.done = card, 0, 0
+        self.card, self.device, self.given, self.done = card, CPU, 0, 0
 
     def record_event(self, event):
         self.card.time += 1
@@ -90,6 +90,7 @@ def card(monkeypatch):
     card = Card()
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: Stream(card))
     monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "set_device", card.log.append)
     monkeypatch.setattr(torch.cuda, "stream", card.stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: card.current)
     monkeypatch.setattr(pinned, "_pin", card.pin)

@@ -1,7 +1,7 @@
 """Generated programs, under tight budgets and under constant eviction, against plain PyTorch.
 
 PROGRAMS sets how many are run, and SEED which. `make programs` runs 20,000 on fresh budgets, and
-5,000 on budgets that have a plan. It runs half as many again with parking forced on, and with
+5,000 on budgets that have a plan. It runs 15,000 more with parking forced on, and with
 a tier that has time for some tensors only.
 """
 
@@ -267,7 +267,7 @@ def packing_is_cheap(monkeypatch):
     monkeypatch.setattr("elbowroom.torch.costs.passes", lambda *_: 1e-6)
 
 
-@pytest.fixture(params=["no parking", "all parked", "some parked"])
+@pytest.fixture(params=["no parking", "all parked", pytest.param("some", marks=pytest.mark.long)])
 def terms(request, folder, monkeypatch):
     if request.param == "no parking":
         return {}
@@ -314,7 +314,7 @@ def test_programs(terms):
 
 def test_programs_on_warmed_budgets(terms):
     """A budget learns one program, and is then given that program with a few changes."""
-    count = max(int(os.environ.get("PROGRAMS", 0)) // 4, 80) // (4 if terms else 1)
+    count = max(int(os.environ.get("PROGRAMS", 0)) // 4, 80) // (2 if terms else 1)
     counted = "programs", "scripted", "evicted", "parked", "changed", "refused", "stopped"
     tally = dict.fromkeys(counted, 0)
 

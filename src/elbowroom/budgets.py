@@ -98,7 +98,8 @@ def budget(
         device: Default: the device that the block computes on.
         min_size: Tensors at or under this size are never evicted.
         offload: Where tensors may be parked, if that is cheaper than recomputing them or they have
-            no recipe: a folder on a disk, or "host" for a GPU's pinned host memory.
+            no recipe: a folder on a disk, or "host" for a GPU's pinned host memory. They come
+            back at another address, so kernels must take their pointers anew in backward.
         offload_limit: The most bytes to park. Default: nearly all that the disk has free, or half
             of the host's free memory, shared among the ranks of this machine.
         detail: Also record modules, source lines and a trace for the report. This slows the step.

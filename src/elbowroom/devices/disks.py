@@ -53,9 +53,10 @@ class ScratchFile:
     def capacity(self) -> int:
         """The size to which it may grow."""
         file = self._file.fileno()
+        size = os.fstat(file).st_size
         total, _, free = shutil.disk_usage(file)
         reserve = min(_RESERVE, total // 20)
-        return os.fstat(file).st_size + max(free - reserve, 0) if total else 1 << 60
+        return size + max(free - reserve, 0) if total else 1 << 60
 
     def write(self, data: memoryview, offset: int) -> None:
         file, done = self._file.fileno(), 0

@@ -183,6 +183,11 @@ def made_by_saver(tensor: Tensor) -> bool:
     return isinstance(tensor.grad_fn, BackwardCFunction) and tensor.grad_fn.to_save is not None
 
 
+def is_marked(tensor: Tensor) -> bool:
+    """Whether it has attributes, beside the hints that compiled code leaves on dynamic shapes."""
+    return any([not name.startswith("_dynamo_") for name in vars(tensor)])
+
+
 def saves_checkpoint_inputs(code: CodeType | None) -> bool:
     """In torch 2.13, checkpointing saves its inputs with no node of its own."""
     return code is not None and code.co_qualname.startswith("_CheckpointFrame.save_inputs")

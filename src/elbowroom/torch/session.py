@@ -29,6 +29,7 @@ from elbowroom.torch.formulas import Detours, nodes_below
 from elbowroom.torch.handles import Handle
 from elbowroom.torch.learner import Learner
 from elbowroom.torch.operators import KNOWN, traits_of
+from elbowroom.torch.pointers import Pointers
 from elbowroom.torch.private import never_compiled
 from elbowroom.torch.recorder import kernel
 from elbowroom.torch.scripted.forward import DIFFERS
@@ -81,6 +82,7 @@ class Session(private.Mode):
         self._last_node = -1
         self._hooks_suspended = False
         self._detours = Detours()
+        self.pointers = Pointers()
         self._traces_backward = False
 
     @never_compiled
@@ -264,10 +266,13 @@ class Session(private.Mode):
             if not dense:
                 self.note("sparse, nested and subclass tensors were saved, and were kept")
             elif engine:
-                # A Python backward can tell a rebuilt tensor by its lost type and attributes.
-                special = by_function and (type(tensor) is not Tensor or bool(vars(tensor)))
-                engine.pack(handle, evictable=not special)
+                engine.pack(handle, evictable=not (by_function and self._is_special(tensor)))
             return handle
+
+    def _is_special(self, tensor: Tensor) -> bool:
+        """A Python backward can tell a rebuilt tensor by its type, attributes or address."""
+        pointed_at = self.pointers.point_into(tensor)
+        return pointed_at or type(tensor) is not Tensor or private.is_marked(tensor)
 
     def _is_result(self, tensor: Tensor, by_function: bool) -> bool:
         """A node is made, then saves its inputs, then runs its operator, then saves its results.

@@ -9,15 +9,18 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.autograd.function import BackwardCFunction
+from torch.autograd.function import BackwardCFunction, FunctionCtx
 
 from elbowroom.planning.values import Need
 from elbowroom.torch import private
 from elbowroom.torch.handles import Handle
+from elbowroom.torch.pointers import Pointers
 
 
 class Listener(Protocol):
     """The mode on the calling thread."""
+
+    pointers: Pointers
 
     def resizing(self, storage: UntypedStorage, nbytes: int) -> Any: ...
     def during_backward(self, roots: Any, args: Any, kwargs: Any) -> Any: ...
@@ -81,6 +84,7 @@ def _listener() -> Listener | None:
 def _wrap(current: Callable[[], Listener]) -> None:
     plain_resize = UntypedStorage.resize_
     plain_saved = getattr(BackwardCFunction, "saved_tensors").__get__  # noqa: B009
+    plain_save = FunctionCtx.save_for_backward
     plain_backward = getattr(*private.BACKWARD_ENTRY)
     plain_swap: Callable[[Tensor, Tensor], None] = torch.utils.swap_tensors
     plain_state, plain_retain = torch.get_rng_state, Tensor.retain_grad
@@ -115,6 +119,13 @@ def _wrap(current: Callable[[], Listener]) -> None:
         )
 
     @private.never_compiled
+    def save_for_backward(context: Any, *tensors: Tensor) -> None:
+        """No hook is told which function a tensor is saved for."""
+        if isinstance(context, BackwardCFunction) and (listener := private.our_mode()):
+            listener.pointers.expect(context, tensors)
+        plain_save(context, *tensors)
+
+    @private.never_compiled
     def retain_grad(tensor: Tensor) -> None:
         """It changes what backward keeps, and leaves no other sign."""
         if listener := _listener():
@@ -136,6 +147,7 @@ def _wrap(current: Callable[[], Listener]) -> None:
     _replace(UntypedStorage, resize_)
     _wrap_hook_switches(current)
     _replace(Tensor, retain_grad)
+    _replace(FunctionCtx, save_for_backward)
     _replace(torch.utils, swap_tensors)
     _replace(torch, get_rng_state)
     _replace(BackwardCFunction, property(saved_tensors), "saved_tensors")

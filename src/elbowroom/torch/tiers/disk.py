@@ -11,7 +11,6 @@ import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from pathlib import Path
 from queue import SimpleQueue
 from statistics import median
@@ -36,18 +35,32 @@ _CHUNK = 4 << 20
 _PROBES = 3
 
 
-class Transfer(Future[int | str]):
-    """Its result is the digest of the bytes, or what went wrong. It holds its storage weakly."""
+class Transfer:
+    """It holds its storage weakly. No `Future`: Ctrl-C can leave the lock of one taken for good."""
 
     def __init__(self, storage: UntypedStorage, start: int, writes: bool) -> None:
-        super().__init__()
         self.storage, self.nbytes = ref(storage), storage.nbytes()
-        self.start, self.writes, self.abandoned = start, writes, False
+        self.start, self.writes = start, writes
+        self.begun = self.abandoned = False
+        """Each thread sets its own before it reads the other's."""
+        self.result: int | str | None = None
+        """The digest of the bytes, or what went wrong."""
+        self._ended: SimpleQueue[None] = SimpleQueue()
         self.address, self.ready = 0, None
         if storage.device.type == "cpu":
             self.address = private.address(bytes_of(storage))
         else:  # earlier kernels may be filling the storage, or still using its memory
             self.ready = mark(torch.cuda.current_stream(storage.device))
+
+    def end(self, result: int | str) -> None:
+        self.result = result
+        self._ended.put(None)
+
+    def wait(self) -> int | str:
+        while self.result is None:
+            self._ended.get()
+            self._ended.put(None)  # another thread may be waiting too
+        return self.result
 
 
 class Porter:
@@ -56,7 +69,6 @@ class Porter:
     def __init__(self, folder: Path, device: torch.device, meter: Meter) -> None:
         self.file, self._meter = ScratchFile(folder), meter
         self.queue: SimpleQueue[Transfer | None] = SimpleQueue()
-        self.running: Transfer | None = None
         self.failure: str | None = None
         self._buffer = memoryview(mmap.mmap(-1, _CHUNK, mmap.MAP_PRIVATE))
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._buffer))
@@ -64,10 +76,8 @@ class Porter:
 
     def serve(self) -> None:
         while (transfer := self.queue.get()) is not None:
-            if transfer.set_running_or_notify_cancel():
-                self.running = transfer
-                transfer.set_result(self._attempt(transfer))
-                self.running = None
+            transfer.begun = True
+            transfer.end(self._attempt(transfer))
         self.file.close()
 
     def probe(self) -> None:
@@ -121,6 +131,7 @@ class Porter:
             here, there = self._address, transfer.address + at
             ctypes.memmove(*((here, there) if transfer.writes else (there, here)), nbytes)
             return
+        torch.cuda.set_device(self._stream.device)  # or leaving the stream would start card 0
         with torch.cuda.stream(self._stream):
             ours = torch.frombuffer(self._buffer, dtype=torch.uint8, count=nbytes)
             theirs = bytes_of(storage)[at : at + nbytes]
@@ -174,12 +185,12 @@ class Disk(MeasuredTier):
         if self.is_ours:
             self._porter.queue.put(transfer)
         else:
-            transfer.set_result("it belongs to the process that this one was forked from")
+            transfer.end("it belongs to the process that this one was forked from")
         return transfer
 
     def wait_for(self, transfer: Transfer) -> int | str:
         began = perf_counter()
-        result = transfer.result()
+        result = transfer.wait()
         self.waited += perf_counter() - began
         self.problem = self._porter.failure or self.problem
         return result
@@ -194,7 +205,7 @@ class Disk(MeasuredTier):
     def abandon(self, transfer: Transfer) -> None:
         """This may be called on any thread, so it does not wait."""
         transfer.abandoned = True
-        if transfer is self._porter.running:
+        if transfer.begun and transfer.result is None:
             self._orphan = transfer
 
 
@@ -203,13 +214,13 @@ class _Filed(Parcel):
         self._disk, self._extent, self._write, self._latest = disk, extent, write, write
 
     def arrive(self) -> bool:
-        return not self._write.cancelled() and isinstance(self._disk.wait_for(self._write), int)
+        return isinstance(self._disk.wait_for(self._write), int)
 
     def fetch(self, data: UntypedStorage) -> None:
         self._latest = self._disk.submit(data, self._extent, writes=False)
 
     def collect(self) -> None:
-        if (found := self._disk.wait_for(self._latest)) != self._write.result():
+        if (found := self._disk.wait_for(self._latest)) != self._write.result:
             why = found if isinstance(found, str) else "the bytes are not those that were written"
             raise CannotRecompute(
                 f"a parked tensor could not be read back from {self._disk.name}: {why}. Backward "
@@ -218,7 +229,7 @@ class _Filed(Parcel):
 
     def stop(self) -> None:
         self._latest.abandoned = True
-        if self._disk.is_ours and not self._latest.cancel():
+        if self._disk.is_ours and self._latest.begun:
             self._disk.wait_for(self._latest)
 
     def __del__(self) -> None:
