@@ -95,6 +95,7 @@ def test_signals_reach_the_script(tmp_path, handler, code):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.long
 def test_an_unchanged_script_stays_under_the_budget_with_the_same_weights(python):
     weights, plain_kib = python(TRAINING, CUDA_VISIBLE_DEVICES="").stdout.split()
     limit = int(plain_kib) * 1024 * 6 // 10

@@ -37,6 +37,7 @@ def test_each_rank_matches_plain_and_each_hook_and_collective_runs_once(jobs):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.long
 def test_a_rank_that_exceeds_its_budget_fails_the_job():
     done = torchrun(RANKS, "one_rank_exceeds")
     assert done.returncode != 0
