@@ -73,6 +73,13 @@ def train(model, scope):
     return loss.detach()
 
 
+def two_backwards(model, scope):
+    with scope:
+        loss = model()
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+
 def observe(build, step, scope, device="cpu"):
     """The peak of `step(build(), scope)`, and all that must not depend on the scope."""
     torch.manual_seed(0)

@@ -20,6 +20,7 @@ from support import (
     raw_tower,
     storm,
     train,
+    two_backwards,
 )
 from torch import nn
 
@@ -151,13 +152,6 @@ def test_tensors_are_sent_ahead_and_fetched_ahead_in_backwards_order(folder, mon
         assert log.index(("fetch", at)) < log.index(("collect", before))
 
 
-def backward_twice(model, scope):
-    with scope:
-        loss = model()
-        loss.backward(retain_graph=True)
-        loss.backward()
-
-
 def backward_outside(model, scope):
     with scope:
         loss = model()
@@ -179,7 +173,7 @@ def a_branch_that_is_dropped(model, scope):
 
 
 @pytest.mark.parametrize(
-    "step", [backward_twice, backward_outside, two_graphs_in_turn, a_branch_that_is_dropped]
+    "step", [two_backwards, backward_outside, two_graphs_in_turn, a_branch_that_is_dropped]
 )
 def test_kinds_of_step(folder, step):
     bounded = step is not backward_outside
@@ -212,8 +206,8 @@ def test_a_tensor_that_backward_overwrites_is_sent_again(folder):
     def build():
         return raw_tower(Scribbler.apply, depth=8)
 
-    ours = observe(build, backward_twice, storm(fit := er.budget(extra="1GB", offload=folder)))[1]
-    assert_identical(ours, observe(build, backward_twice, nullcontext())[1])
+    ours = observe(build, two_backwards, storm(fit := er.budget(extra="1GB", offload=folder)))[1]
+    assert_identical(ours, observe(build, two_backwards, nullcontext())[1])
     assert fit.report.offloaded_bytes > 24 * ACTIVATION
 
 

@@ -18,6 +18,7 @@ from support import (
     live_storage_bytes,
     observe,
     train,
+    two_backwards,
 )
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -113,13 +114,6 @@ def weight_stepped_before_backward(model, scope):
     with scope:
         loss = model()
         model.layers[0].bias.data.add_(1)
-        loss.backward()
-
-
-def two_backwards(model, scope):
-    with scope:
-        loss = model()
-        loss.backward(retain_graph=True)
         loss.backward()
 
 

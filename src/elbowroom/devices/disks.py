@@ -42,7 +42,6 @@ class ScratchFile:
     """Only its user can open it, and it has no name, so the kernel frees it however we end."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         self._direct = False
         with suppress(OSError, AttributeError):  # not every file system has direct I/O

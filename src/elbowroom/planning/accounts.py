@@ -81,8 +81,7 @@ class Ceiling:
 
     def spares(self, need: Need) -> bool:
         """Take the certain part of `need`, if all of it fits and leaves no cause to evict."""
-        gauge = self.gauge
-        wanted = self._wanted(need) + min(gauge.stride, self._room // 16)
+        gauge, wanted = self.gauge, self._with_stride(need)
         if self.tensors.level + wanted > self._room:  # settling is slow, and would not help
             return False
         if gauge.shortfall(self.size, wanted) > 0:
@@ -138,6 +137,9 @@ class Ceiling:
             margin = min(margin, self._room // 3)
         return margin + (self.for_kernel(need) if gauge.counts_pages else need.cautious)
 
+    def _with_stride(self, need: Need) -> int:
+        return self._wanted(need) + min(self.gauge.stride, self._room // 16)
+
     def for_kernel(self, need: Need) -> int:
         """Malloc may not reuse the pages that a kernel frees while it runs."""
         pages = need.unpaged + min(need.cautious // 2, _MOST_UNREUSED)
@@ -148,8 +150,7 @@ class Ceiling:
         while True:
             level = gauge.settle(size)
             self._room = max(size - level + self.tensors.level, 0)
-            wanted = self._wanted(need) + min(gauge.stride, self._room // 16)
-            short = gauge.shortfall(size, wanted)
+            short = gauge.shortfall(size, self._with_stride(need))
             if short > 0 and self.rooms is not None:
                 self.rooms.append(self.tensors.level + self.for_kernel(need) - short)
             if short <= 0 or not evict(short):

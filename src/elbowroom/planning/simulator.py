@@ -85,9 +85,6 @@ class SimulatedTier(Tier):
     def speed(self) -> Speed:
         return self._speed
 
-    def capacity(self) -> int:
-        return self._nbytes
-
     def send(self, data: Any) -> Parcel | None:
         fits = self._used.level + data.nbytes <= self._nbytes
         return self.parcel(self._used, data.nbytes) if fits else None

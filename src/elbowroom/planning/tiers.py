@@ -62,10 +62,6 @@ class Tier(ABC):
         """In the seconds of the cost model."""
 
     @abstractmethod
-    def capacity(self) -> int:
-        """The bytes that it could hold."""
-
-    @abstractmethod
     def send(self, data: Any) -> Parcel | None:
         """Start to copy a storage out. None if there is no room."""
 

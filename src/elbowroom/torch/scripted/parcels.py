@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from elbowroom.planning.schedule import Move, Stage
 from elbowroom.planning.tiers import Parked
 from elbowroom.planning.values import Need
-from elbowroom.torch.layouts import bytes_of
 
 if TYPE_CHECKING:
     from elbowroom.torch.scripted.store import Store
@@ -23,7 +22,7 @@ class Parcels:
             return self._send(store, number)
         parked = self.parked[number]
         if stage is Stage.ARRIVE:
-            parked.arrived = parked.parcel.arrive() and _is_unchanged(store, number)
+            parked.arrived = parked.parcel.arrive() and store.unchanged(number) is not None
             return parked.arrived
         if stage is Stage.FETCH:
             nbytes = store.script.sizes[number]
@@ -49,14 +48,9 @@ class Parcels:
         return {number: one for number, one in parked.items() if one.arrived}
 
     def _send(self, store: Store, number: int) -> bool:
-        tier, storage = store.engine.tier, store.homes[number]()
-        if tier is None or storage is None or not _is_unchanged(store, number):
+        tier = store.engine.tier
+        if tier is None or (storage := store.unchanged(number)) is None:
             return False
         if (parcel := tier.send(storage)) is not None:
             self.parked[number] = Parked(parcel, store.script.labels.get(number, "a tensor"))
         return parcel is not None
-
-
-def _is_unchanged(store: Store, number: int) -> bool:
-    storage = store.homes[number]()
-    return storage is not None and store.is_intact(number, bytes_of(storage))

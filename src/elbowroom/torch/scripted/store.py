@@ -152,7 +152,13 @@ class Store:
                 self.lifted.remove(number)
         self.borrowed.clear()
 
-    def is_intact(self, number: int, tensor: Tensor) -> bool:
+    def unchanged(self, number: int) -> UntypedStorage | None:
+        """The storage of one of the step's own values, if that still holds it."""
+        storage = self.homes[number]()
+        intact = storage is not None and self._is_intact(number, bytes_of(storage))
+        return storage if intact else None
+
+    def _is_intact(self, number: int, tensor: Tensor) -> bool:
         if (lent := self.lent.get(number)) is None:
             return number in self.lifted or is_flagged(tensor)
         if number in self.lifted:
@@ -165,7 +171,7 @@ class Store:
         number = action.value
         if (storage := self.home(number)) is None:
             return False
-        if not self.is_intact(number, data := bytes_of(storage)):
+        if not self._is_intact(number, data := bytes_of(storage)):
             return False
         if number in self.lent:
             self.engine.take_fingerprint(self.lent[number][0], storage)
@@ -184,7 +190,7 @@ class Store:
             tensor = handles[0].tensor if handles else None
             if tensor is None or tensor.untyped_storage() is not storage:
                 tensor = bytes_of(storage)
-            intact = self.is_intact(number, tensor)
+            intact = self._is_intact(number, tensor)
             del tensor
             if not (intact and release(handles, storage)):
                 return False
@@ -197,10 +203,8 @@ class Store:
         return home() is None
 
     def _pack(self, action: Pack) -> bool:
-        number, storage = action.value, self.homes[action.value]()
-        if storage is None or not self.is_intact(number, bytes_of(storage)):
-            return False
-        if not self.has_room(action.need):
+        number, storage = action.value, self.unchanged(action.value)
+        if storage is None or not self.has_room(action.need):
             return False
         self.held[~number] = packed = packing.pack(self.script.packings[number], storage)
         self.watch(packed)
@@ -222,14 +226,14 @@ class Store:
             return False
         inputs = [self.held[number] for number in line.inputs]
         for index in line.overwrites:
-            if not self.is_intact(line.inputs[index], bytes_of(inputs[index])):
+            if not self._is_intact(line.inputs[index], bytes_of(inputs[index])):
                 return False
             if index in copied:
                 inputs[index] = copy_of(inputs[index])
         args, kwargs, operands = record.arguments(inputs, self.engine.device)
         flagged = []
         for index, place in line.places:
-            if not self.is_intact(line.inputs[index], tensor := operands[place]):
+            if not self._is_intact(line.inputs[index], tensor := operands[place]):
                 return False
             if is_flagged(tensor):
                 flagged.append(tensor)

@@ -77,6 +77,10 @@ class MeasuredTier(Tier):
         """Time a few transfers, or set `problem`."""
 
     @abstractmethod
+    def capacity(self) -> int:
+        """The bytes that it could hold."""
+
+    @abstractmethod
     def grow(self, nbytes: int) -> bool:
         """See that there is room up to this offset, or set `problem`."""
 
