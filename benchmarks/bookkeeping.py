@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import elbowroom as er
-from elbowroom.torch.meter import allocator_peak
+from elbowroom.torch.tools.meter import allocator_peak
 
 LAYERS, ROUNDS = 200, 31
 OPERATORS = 6 * LAYERS

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import elbowroom as er
-from elbowroom.torch.meter import allocator_peak
+from elbowroom.torch.tools.meter import allocator_peak
 
 ROUNDS = 3
 

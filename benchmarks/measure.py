@@ -14,7 +14,7 @@ from statistics import median
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from elbowroom.torch.meter import allocator_peak
+from elbowroom.torch.tools.meter import allocator_peak
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 """From glibc's malloc.h."""

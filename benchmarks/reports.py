@@ -12,7 +12,7 @@ from playwright.sync_api import sync_playwright
 from torch import nn
 
 import elbowroom as er
-from elbowroom.torch.meter import allocator_peak
+from elbowroom.torch.tools.meter import allocator_peak
 
 
 def accuracy(name, path):

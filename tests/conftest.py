@@ -43,10 +43,10 @@ def folder(tmp_path):
 @pytest.fixture
 def instant_tier(monkeypatch):
     """Tiers seem so fast that parking beats every other way to evict. The transfers are real."""
-    from elbowroom.planning.tiers import Speed
+    from elbowroom.planning.trace import Speed
 
     speed = Speed(1e-9, 1e-15, 1e-15, 1e-9)
-    monkeypatch.setattr("elbowroom.torch.tiers.base.MeasuredTier.speed", lambda _: speed)
+    monkeypatch.setattr("elbowroom.torch.offload.base.MeasuredTier.speed", lambda _: speed)
 
 
 @pytest.fixture

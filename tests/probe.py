@@ -7,8 +7,9 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from elbowroom.torch import forecast, meter, operators
+from elbowroom.torch import forecast, operators
 from elbowroom.torch.calls import Call
+from elbowroom.torch.tools import meter
 
 
 def misses(step):

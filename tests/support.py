@@ -12,7 +12,7 @@ import elbowroom as er
 from elbowroom.planning.accounts import Ceiling
 from elbowroom.planning.gauges import TensorBytes
 from elbowroom.torch import session
-from elbowroom.torch.meter import allocator_peak
+from elbowroom.torch.tools.meter import allocator_peak
 
 ROWS, WIDTH = 1024, 32
 ACTIVATION = ROWS * WIDTH * 4
@@ -98,14 +98,14 @@ def assert_identical(ours, plain):
     torch.testing.assert_close(ours, plain, rtol=0, atol=0, equal_nan=True)
 
 
-def check(build, step=train, share=0.5, bounded=True, device="cpu", **terms):
+def check(build, step=train, share=0.5, bounded=True, device="cpu", **settings):
     """The step gives plain's results under `share` of plain's peak, by evicting.
 
     It is run three times: by the online policy, traced, and by its plan.
     """
     plain_peak, plain = observe(build, step, nullcontext(), device)
     extra = int(plain_peak * share)
-    fit = er.budget(extra=extra, **terms)
+    fit = er.budget(extra=extra, **settings)
     for _ in range(3):
         peak, ours = observe(build, step, fit, device)
         assert_identical(ours, plain)

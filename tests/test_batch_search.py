@@ -6,7 +6,8 @@ from itertools import accumulate
 
 import pytest
 
-from elbowroom.planning.sizing import RUNS, Demand, Trial, search
+from elbowroom.batches.search import RUNS, search
+from elbowroom.core.trials import Demand, Trial
 
 ROOM = 1 << 30
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import elbowroom as er
 from elbowroom.devices import host
-from elbowroom.torch.meter import allocator_peak
+from elbowroom.torch.tools.meter import allocator_peak
 
 TIGHT = 12 * ACTIVATION
 

@@ -8,8 +8,8 @@ from support import ACTIVATION, Tower, assert_identical, check, needs_cuda, obse
 from torch import nn
 
 import elbowroom as er
-from elbowroom.planning.terms import Terms
-from elbowroom.planning.values import Need
+from elbowroom.core.settings import Settings
+from elbowroom.planning.trace import Need
 from elbowroom.torch import recorder, targets
 from elbowroom.torch.ambient import Ambient
 
@@ -66,9 +66,9 @@ def card(monkeypatch):
 
 def test_a_limit_caps_the_allocator_and_gives_the_users_fraction_back(card):
     card.hold(2 * GIB, 30 * GIB)
-    outer = targets.open_account(Terms(limit=20 * GIB), CARD)
+    outer = targets.open_account(Settings(limit=20 * GIB), CARD)
     assert (card.fraction, card.reserved) == (0.25, 2 * GIB)
-    inner = targets.open_account(Terms(limit=40 * GIB), CARD)
+    inner = targets.open_account(Settings(limit=40 * GIB), CARD)
     assert card.fraction == 0.25
     assert outer.close() is None
     assert card.fraction == 0.5
@@ -77,7 +77,7 @@ def test_a_limit_caps_the_allocator_and_gives_the_users_fraction_back(card):
 
 
 def test_cached_blocks_count_as_room(card):
-    account = targets.open_account(Terms(limit=8 * GIB), CARD)
+    account = targets.open_account(Settings(limit=8 * GIB), CARD)
     ceiling = account.ceilings[0]
     card.hold(4 * GIB, 8 * GIB)
     assert ceiling.admit(Need(3 * GIB, 3 * GIB), card.evict) is None
@@ -91,13 +91,13 @@ def test_cached_blocks_count_as_room(card):
 
 def test_no_limit_is_what_the_card_can_give(card):
     card.hold(GIB, 5 * GIB)
-    assert targets.open_account(Terms(), CARD).report().budget_bytes == 70 * GIB
+    assert targets.open_account(Settings(), CARD).report().budget_bytes == 70 * GIB
     card.fraction = 0.5
-    assert targets.open_account(Terms(), CARD).report().budget_bytes == 40 * GIB
+    assert targets.open_account(Settings(), CARD).report().budget_bytes == 40 * GIB
 
 
 def test_a_threshold_empties_the_cache_and_sets_no_cap(card):
-    ceiling = targets.open_account(Terms(threshold=8 * GIB), CARD).ceilings[0]
+    ceiling = targets.open_account(Settings(threshold=8 * GIB), CARD).ceilings[0]
     card.hold(4 * GIB, 9 * GIB)
     ceiling.gauge.poll()
     ceiling.admit(Need(MIB, MIB), card.evict)
@@ -106,7 +106,7 @@ def test_a_threshold_empties_the_cache_and_sets_no_cap(card):
 
 def test_extra_sees_a_workspace_that_came_and_went(card):
     card.hold(GIB, GIB)
-    account = targets.open_account(Terms(extra=GIB), CARD)
+    account = targets.open_account(Settings(extra=GIB), CARD)
     card.hold(GIB, 3 * GIB)
     assert account.close().least == 2 * GIB
 

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 import elbowroom as er
 from elbowroom.integrations.lightning import BudgetCallback
 from elbowroom.torch import session
-from elbowroom.torch.meter import allocator_peak
+from elbowroom.torch.tools.meter import allocator_peak
 
 pytestmark = pytest.mark.filterwarnings(
     r"ignore:`isinstance\(treespec, LeafSpec\)` is deprecated",

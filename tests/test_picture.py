@@ -15,7 +15,7 @@ import elbowroom as er
 from elbowroom.planning.logbook import PhaseLog, Reading
 from elbowroom.report.places import NOWHERE
 from elbowroom.report.reasons import Reason
-from elbowroom.torch.meter import allocator_peak
+from elbowroom.torch.tools.meter import allocator_peak
 
 TIGHT = 20 * ACTIVATION
 

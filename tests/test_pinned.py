@@ -19,10 +19,10 @@ from support import (
 from torch import nn
 
 import elbowroom as er
-from elbowroom.torch import tiers
-from elbowroom.torch.tiers import pinned
-from elbowroom.torch.tiers.disk import Disk
-from elbowroom.torch.tiers.pace import Pace
+from elbowroom.torch import offload
+from elbowroom.torch.offload import pinned
+from elbowroom.torch.offload.disk import Disk
+from elbowroom.torch.offload.pace import Pace
 
 CPU = torch.device("cpu")
 
@@ -96,7 +96,9 @@ def card(monkeypatch):
     monkeypatch.setattr(pinned, "_pin", card.pin)
     monkeypatch.setattr(pinned, "_SLAB", 1 << 18)
     monkeypatch.setattr(pinned, "_PROBE", 1 << 12)
-    monkeypatch.setattr(tiers, "tier_for", lambda terms, _: pinned.Pinned(CPU, terms.offload_limit))
+    monkeypatch.setattr(
+        offload, "tier_for", lambda settings, _: pinned.Pinned(CPU, settings.offload_limit)
+    )
     return card
 
 
@@ -147,10 +149,10 @@ def test_speeds_and_waits_are_read_from_events_once_they_have_happened(card):
     "why", ["limit of 512.0 KiB is spent", "pinned .CUDA error: out of memory."]
 )
 def test_spent_pinned_memory_means_recompute_and_then_a_refusal(card, instant_tier, why):
-    terms = {"offload": "host", "offload_limit": "512KB" if "limit" in why else None}
+    settings = {"offload": "host", "offload_limit": "512KB" if "limit" in why else None}
     for build in (Tower, raw_tower):
         card.pinnable = 1 << 40 if "limit" in why else 5 * ACTIVATION
-        fit = er.budget(extra=RAW_ROOM, **terms)
+        fit = er.budget(extra=RAW_ROOM, **settings)
         if build is Tower:
             assert_identical(observe(build, train, fit)[1], observe(build, train, nullcontext())[1])
             assert fit.report.recomputed_ops > 0

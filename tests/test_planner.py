@@ -18,8 +18,7 @@ from elbowroom.planning.planner import best_outcome, make_plan
 from elbowroom.planning.profile import Profile
 from elbowroom.planning.routines import Follower, Routines
 from elbowroom.planning.simulator import simulate
-from elbowroom.planning.trace import Drop, Load, Op, Release, Save, Trace
-from elbowroom.planning.values import Need
+from elbowroom.planning.trace import Drop, Load, Need, Op, Release, Save, Trace
 from elbowroom.torch.traces import trace_of
 
 

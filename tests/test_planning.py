@@ -13,7 +13,8 @@ from elbowroom.planning import policy
 from elbowroom.planning.accounts import Account, Ceiling, Threshold
 from elbowroom.planning.budgeted import BudgetedPool
 from elbowroom.planning.gauges import TensorBytes
-from elbowroom.planning.values import Need, Recipe, Value
+from elbowroom.planning.trace import Need
+from elbowroom.planning.values import Recipe, Value
 from elbowroom.report.reasons import Reason
 from elbowroom.report.refusal import Kept
 

@@ -19,8 +19,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import elbowroom as er
-from elbowroom.planning.tiers import Speed
-from elbowroom.torch.tiers.base import MeasuredTier
+from elbowroom.planning.trace import Speed
+from elbowroom.torch.offload.base import MeasuredTier
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -268,7 +268,7 @@ def packing_is_cheap(monkeypatch):
 
 
 @pytest.fixture(params=["no parking", "all parked", pytest.param("some", marks=pytest.mark.long)])
-def terms(request, folder, monkeypatch):
+def offload(request, folder, monkeypatch):
     if request.param == "no parking":
         return {}
     # At the lower speed, the tier has time for one tensor in every three operators or so.
@@ -278,10 +278,10 @@ def terms(request, folder, monkeypatch):
     return {"offload": folder}
 
 
-def test_programs(terms):
-    count = int(os.environ.get("PROGRAMS", 160)) // (4 if terms else 1)
+def test_programs(offload):
+    count = int(os.environ.get("PROGRAMS", 160)) // (4 if offload else 1)
     tally = dict.fromkeys(["programs", "evicted", "parked", "refused", "stopped"], 0)
-    stormy = er.budget(extra="1TB", device="cpu", **terms)
+    stormy = er.budget(extra="1TB", device="cpu", **offload)
 
     @seed(int(os.environ.get("SEED", 0)))
     @settings(max_examples=count, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -290,8 +290,8 @@ def test_programs(terms):
         tally["programs"] += 1
         plain, _ = execute(program, ending, nullcontext)
         try:
-            scope = partial(storm, stormy if terms else None)
-            tight = partial(er.budget, extra=(tensors or 0) * TENSOR + SLACK, **terms)
+            scope = partial(storm, stormy if offload else None)
+            tight = partial(er.budget, extra=(tensors or 0) * TENSOR + SLACK, **offload)
             try:
                 ours, report = execute(program, ending, tight if tensors else scope)
             except er.BudgetExceeded:
@@ -307,14 +307,14 @@ def test_programs(terms):
 
     run()
     print(tally)
-    assert tally["parked"] > 0.4 * tally["programs"] or not terms
+    assert tally["parked"] > 0.4 * tally["programs"] or not offload
     assert tally["evicted"] > 0.6 * tally["programs"]
     assert tally["stopped"] < 0.02 * tally["programs"]
 
 
-def test_programs_on_warmed_budgets(terms):
+def test_programs_on_warmed_budgets(offload):
     """A budget learns one program, and is then given that program with a few changes."""
-    count = max(int(os.environ.get("PROGRAMS", 0)) // 4, 80) // (2 if terms else 1)
+    count = max(int(os.environ.get("PROGRAMS", 0)) // 4, 80) // (2 if offload else 1)
     counted = "programs", "scripted", "evicted", "parked", "changed", "refused", "stopped"
     tally = dict.fromkeys(counted, 0)
 
@@ -333,7 +333,7 @@ def test_programs_on_warmed_budgets(terms):
         for place, replaces, step in edits:
             changed[place % len(changed) : place % len(changed) + replaces] = [step]
         room = (tensors + 12 * any(name == "mask" for name, *_ in program)) * TENSOR + SLACK
-        fit = er.budget(extra=room, **terms)
+        fit = er.budget(extra=room, **offload)
         try:
             plain, _ = execute(program, ending, nullcontext)
             for _ in range(3):
@@ -355,6 +355,6 @@ def test_programs_on_warmed_budgets(terms):
     run()
     print(tally)
     assert tally["evicted"] > 0.05 * tally["programs"]  # 15 to 55%, by the seed
-    assert tally["parked"] > 0 or not terms
+    assert tally["parked"] > 0 or not offload
     assert tally["changed"] > 0.6 * tally["programs"]
     assert tally["stopped"] < 0.03 * tally["programs"]

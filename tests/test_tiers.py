@@ -19,8 +19,8 @@ from support import ACTIVATION, RAW_ROOM, Tower, assert_identical, check, observ
 import elbowroom as er
 from elbowroom.devices import disks
 from elbowroom.devices.disks import BLOCK, ScratchFile
-from elbowroom.torch.tiers.disk import Disk
-from elbowroom.torch.tiers.space import Space
+from elbowroom.torch.offload.disk import Disk
+from elbowroom.torch.offload.space import Space
 
 MIB = 1 << 20
 
@@ -45,9 +45,9 @@ def files_up_to(nbytes):
 
 @contextmanager
 def trouble(kind, folder, monkeypatch):
-    """Gives the terms of a tier that has room for four activations, and then fails."""
-    terms = {"offload": folder}
-    train(Tower(depth=1), er.budget(**terms))  # the speed of this folder is known from here on
+    """Gives the settings of a tier that has room for four activations, and then fails."""
+    settings = {"offload": folder}
+    train(Tower(depth=1), er.budget(**settings))  # the speed of this folder is known from here on
     with monkeypatch.context() as patch:
         if kind == "disk is full":
             usage = shutil.disk_usage(folder)._replace(total=20 * MIB)
@@ -57,9 +57,9 @@ def trouble(kind, folder, monkeypatch):
 
             patch.setattr(shutil, "disk_usage", disk_usage)
         elif kind == "limit of 512.0 KiB is spent":
-            terms["offload_limit"] = "512KB"
+            settings["offload_limit"] = "512KB"
         with files_up_to(4 * ACTIVATION) if "write failed" in kind else nullcontext():
-            yield terms
+            yield settings
 
 
 TROUBLES = ["disk is full", "write failed .File too large", "limit of 512.0 KiB is spent"]
@@ -67,23 +67,23 @@ TROUBLES = ["disk is full", "write failed .File too large", "limit of 512.0 KiB 
 
 @pytest.mark.parametrize("kind", TROUBLES)
 def test_when_the_tier_fails_tensors_are_recomputed(kind, folder, instant_tier, monkeypatch):
-    with trouble(kind, folder, monkeypatch) as terms:
-        report = check(lambda: Tower(depth=8), share=0.4, **terms)
+    with trouble(kind, folder, monkeypatch) as settings:
+        report = check(lambda: Tower(depth=8), share=0.4, **settings)
     assert report.recomputed_ops > 0
 
 
 @pytest.mark.parametrize("kind", TROUBLES)
 def test_and_then_the_refusal_names_the_tier(kind, folder, monkeypatch):
-    with trouble(kind, folder, monkeypatch) as terms:
-        fit = er.budget(extra=RAW_ROOM, **terms)
+    with trouble(kind, folder, monkeypatch) as settings:
+        fit = er.budget(extra=RAW_ROOM, **settings)
         with pytest.raises(er.BudgetExceeded, match=f"parked in the folder '{folder}': .*{kind}"):
             train(raw_tower(), fit)
         assert 0 < fit.report.offloaded_bytes <= 4 * ACTIVATION
         assert fit.report.peak_bytes <= RAW_ROOM
         # With a little more room, what the tier cannot take is kept.
-        ours = observe(raw_tower, train, er.budget(extra=22 * ACTIVATION, **terms))[1]
+        ours = observe(raw_tower, train, er.budget(extra=22 * ACTIVATION, **settings))[1]
     assert_identical(ours, observe(raw_tower, train, nullcontext())[1])
-    if "offload_limit" not in terms:
+    if "offload_limit" not in settings:
         assert_identical(observe(raw_tower, train, fit)[1], ours)
 
 
@@ -224,7 +224,7 @@ def test_storages_of_any_size_come_back_whole(folder):
 
 def test_the_speed_follows_what_transfers_really_take(folder, monkeypatch):
     clock, plain = [0.0], ScratchFile.write
-    monkeypatch.setattr("elbowroom.torch.tiers.disk.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("elbowroom.torch.offload.disk.perf_counter", lambda: clock[0])
     per_byte = 1e-9
 
     def write(file, data, offset):
@@ -259,8 +259,8 @@ def test_a_folder_as_people_type_it(folder, monkeypatch):
     monkeypatch.setenv("HOME", str(folder))
     monkeypatch.chdir(folder)
     typed = [named, f"{named}/", f" {named}\r\n", "~/my scratch é", "my scratch é"]
-    assert {er.budget(offload=one)._terms.offload for one in typed} == {named}
-    assert {er.budget(offload=one)._terms.offload for one in ("host", " Host ")} == {"host"}
+    assert {er.budget(offload=one)._settings.offload for one in typed} == {named}
+    assert {er.budget(offload=one)._settings.offload for one in ("host", " Host ")} == {"host"}
     (folder / "file").touch()
     for wrong in ("file", "missing", "a\0b"):
         with pytest.raises(ValueError, match="there is no folder"):

@@ -16,7 +16,7 @@ from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, Trai
 import elbowroom as er
 from elbowroom.integrations.transformers import apply_budget
 from elbowroom.torch import session
-from elbowroom.torch.meter import allocator_peak
+from elbowroom.torch.tools.meter import allocator_peak
 
 VOCABULARY, LENGTH = 32, 48
 TIGHT = "1.5MB"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from elbowroom import dtr
     from elbowroom import jax as jax
-    from elbowroom.batches import largest_batch
+    from elbowroom.batches.largest import largest_batch
     from elbowroom.budgets import Budget, budget
     from elbowroom.compiles.cache import compile_cache
     from elbowroom.compiles.clearing import clear_caches, register_cache
@@ -89,7 +89,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "batches": "largest_batch",
+    "batches.largest": "largest_batch",
     "budgets": "Budget budget",
     "compiles.cache": "compile_cache",
     "compiles.clearing": "clear_caches register_cache",

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Literal, ParamSpec, Self, TypeVar
 from elbowroom.core.errors import BadType, BadValue
 from elbowroom.core.frameworks import disabled, require_torch
 from elbowroom.core.scopes import decorate
+from elbowroom.core.settings import Settings
 from elbowroom.core.sizes import Size, parse_limit, parse_size
-from elbowroom.planning.terms import Terms
 from elbowroom.report.record import Report
 
 if TYPE_CHECKING:
@@ -28,8 +28,8 @@ _R = TypeVar("_R")
 class Budget:
     """A reusable context manager and decorator. Make one with `budget`."""
 
-    def __init__(self, terms: Terms) -> None:
-        self._terms = terms
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._open: dict[int, list[Block | None]] = {}
         """By thread."""
         self.report = Report()
@@ -38,16 +38,16 @@ class Budget:
     @property
     def detail(self) -> bool:
         """As the argument of `budget`. A change applies from the next block."""
-        return self._terms.detail
+        return self._settings.detail
 
     @detail.setter
     def detail(self, detail: bool) -> None:
         if not isinstance(detail, bool):
             raise BadType(f"detail is True or False, not {detail!r}.")
-        self._terms.detail = detail
+        self._settings.detail = detail
 
     def __enter__(self) -> Self:
-        block = open_block(self._terms)
+        block = open_block(self._settings)
         self._open.setdefault(threading.get_ident(), []).append(block)
         return self
 
@@ -75,7 +75,7 @@ class Budget:
         return vars(self) | {"_open": {}}
 
     def __repr__(self) -> str:
-        return f"Budget({self._terms})"
+        return f"Budget({self._settings})"
 
 
 def budget(
@@ -115,7 +115,7 @@ def budget(
         raise BadValue(f"cannot read {extra!r} as a size. Only limit takes a percentage.")
     if offload is None and offload_limit is not None:
         raise BadValue('offload_limit needs a place to park: give offload a folder, or "host".')
-    terms = Terms(
+    settings = Settings(
         limit=None if limit is None else parse_limit(limit),
         extra=None if extra is None else parse_size(extra),
         min_size=0 if min_size is None else parse_size(min_size),
@@ -126,8 +126,8 @@ def budget(
         require_torch()
         from elbowroom.torch.targets import device_name
 
-        terms.device = device_name(device)
-    fit = Budget(terms)
+        settings.device = device_name(device)
+    fit = Budget(settings)
     fit.detail = detail
     return fit
 
@@ -149,11 +149,11 @@ def _place(offload: object) -> Literal["host"] | Path:
     return Path(folder)
 
 
-def open_block(terms: Terms) -> Block | None:
+def open_block(settings: Settings) -> Block | None:
     """Start to manage this thread. None if budgets are switched off."""
     if disabled():
         return None
     require_torch()
     from elbowroom.torch import session
 
-    return session.current().open(terms)
+    return session.current().open(settings)

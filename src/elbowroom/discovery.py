@@ -72,7 +72,7 @@ def _frameworks() -> list[str]:
 
 def _from_torch(kinds: Sequence[str]) -> Listing:
     require_torch()
-    from elbowroom.torch.hardware import listing
+    from elbowroom.torch.tools.hardware import listing
 
     return listing(kinds)
 

@@ -113,7 +113,7 @@ class Precision:
         """
         role = role if role is None else _checked(role)
         dtypes = {one: self.dtype(one) for one in ROLES}
-        from elbowroom.torch import casting
+        from elbowroom.torch.tools import casting
 
         casting.apply(target, role, dtypes, self.memory_format, self.device.kind)
         return target

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 
 from elbowroom.budgets import open_block
 from elbowroom.core.errors import BadType, UnknownSetting
+from elbowroom.core.settings import Settings
 from elbowroom.core.sizes import is_number, parse_size
-from elbowroom.planning.terms import Terms
 from elbowroom.report.record import Report
 
 if TYPE_CHECKING:
     from elbowroom.torch.session import Block
 
 _SETTINGS = {"eviction_threshold": "threshold", "evictee_minimum_size": "min_size"}
-_terms = Terms(threshold=0, min_size=1 << 20)
+_settings = Settings(threshold=0, min_size=1 << 20)
 _blocks: dict[threading.Thread, Block] = {}
 _reports = [Report()]
 
@@ -25,7 +25,7 @@ _reports = [Report()]
 def enable() -> None:
     """Manage this thread's PyTorch code until `disable`. Does nothing if that is so already."""
     thread = threading.current_thread()
-    if not (thread in _blocks and _blocks[thread].is_open) and (block := open_block(_terms)):
+    if not (thread in _blocks and _blocks[thread].is_open) and (block := open_block(_settings)):
         _blocks[thread] = block
 
 
@@ -46,7 +46,7 @@ def report() -> Report:
 
 class _Switches(ModuleType):
     def __getattr__(self, name: str) -> int:
-        return int(getattr(_terms, _field(name)))
+        return int(getattr(_settings, _field(name)))
 
     def __setattr__(self, name: str, value: object) -> None:
         if name.startswith("__") or name in vars(self):
@@ -57,7 +57,7 @@ class _Switches(ModuleType):
             raise BadType(
                 f'dtr.{name} takes bytes or text such as "2GB", not {type(value).__name__}.'
             )
-        setattr(_terms, field, parse_size(value))  # type: ignore[arg-type]
+        setattr(_settings, field, parse_size(value))  # type: ignore[arg-type]
         for block in list(_blocks.values()):
             block.reconfigure()
 

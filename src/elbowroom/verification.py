@@ -25,7 +25,7 @@ def verify(step: Callable[[], object], model: Module, fit: Budget) -> Verdict:
     from torch.nn import Module
 
     from elbowroom.torch import session
-    from elbowroom.torch.state import Snapshot
+    from elbowroom.torch.tools.state import Snapshot
 
     if not (callable(step) and isinstance(model, Module) and isinstance(fit, Budget)):
         given = ", ".join(type(argument).__name__ for argument in (step, model, fit))

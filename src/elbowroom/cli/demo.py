@@ -22,9 +22,9 @@ def main(device: str | None) -> int:
             require_torch()
         finally:
             _progress("")
-        from elbowroom.torch import specimen
+        from elbowroom.torch.tools import demo_model
 
-    trial = specimen.Trial(device)
+    trial = demo_model.Trial(device)
     _show(f"{trial.description}\n")
     if disabled():
         _show("ELBOWROOM_DISABLE is set, so the budgets will do nothing.\n")

@@ -77,6 +77,7 @@ def is_a(value: object, module: str, name: str) -> bool:
 def adapter_for(framework: str) -> ModuleType:
     if framework == "torch":
         require_torch()
+        return import_module("elbowroom.torch.tools.compiles")
     return import_module(f"elbowroom.{framework}.compiles")
 
 

@@ -35,7 +35,7 @@ def as_budget(
     others = {"extra": extra, "device": device, "min_size": min_size, "offload": offload}
     if given := [name for name, value in others.items() if value is not None]:
         raise BadValue(
-            f"a ready budget has its own terms: give {' and '.join(given)} to er.budget instead."
+            f"a ready budget has its own settings: give {' and '.join(given)} to er.budget instead."
         )
     return limit
 

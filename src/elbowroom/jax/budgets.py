@@ -13,12 +13,12 @@ import jax
 from elbowroom.core import registry
 from elbowroom.core.errors import BadType, BadValue, CannotHold
 from elbowroom.core.frameworks import disabled
+from elbowroom.core.settings import Settings
 from elbowroom.core.sizes import Size, parse_limit, parse_size
 from elbowroom.devices.adapters import unwrapped
 from elbowroom.jax import marker, private
 from elbowroom.jax.compiling import Compiler, Executable
 from elbowroom.jax.signatures import key_of
-from elbowroom.planning.terms import Terms
 from elbowroom.report.record import Report
 
 Function = Callable[..., Any]
@@ -28,10 +28,10 @@ class Budgeted:
     """A compiled function with a plan for each set of argument shapes."""
 
     def __init__(
-        self, function: Function, terms: Terms, options: dict[str, Any], is_gradient: bool
+        self, function: Function, settings: Settings, options: dict[str, Any], is_gradient: bool
     ) -> None:
         update_wrapper(self, function, updated=())
-        self._function, self._terms, self._options = function, terms, options
+        self._function, self._settings, self._options = function, settings, options
         self._is_gradient = is_gradient
         self._executables: dict[Any, Executable] = {}
         self._last: Executable | None = None
@@ -79,7 +79,7 @@ class Budgeted:
         """Forget every plan. The next call plans again, with the memory that is free then."""
         self._executables, self._last = {}, None
         self._repeats = self._patience = 0
-        self._compiler = Compiler(self._function, self._terms, self._options)
+        self._compiler = Compiler(self._function, self._settings, self._options)
         vars(self).pop("_plain", None)
 
     clear = clear_cache
@@ -98,7 +98,7 @@ class Budgeted:
 
     @cached_property
     def _plain(self) -> Any:
-        return Compiler(self._function, self._terms, self._options).jitted
+        return Compiler(self._function, self._settings, self._options).jitted
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Executable]:
         traced, static = self._compiler.signature.split(args, kwargs)
@@ -120,7 +120,7 @@ class Budgeted:
         if self._is_gradient:
             return (self._compiler.jitted if self._options else self._function)(*args, **kwargs)
         results = self._compiler.jitted(*args, **kwargs)
-        return jax.tree.map(partial(marker.mark, terms=self._terms), results)
+        return jax.tree.map(partial(marker.mark, settings=self._settings), results)
 
 
 def value_and_grad(
@@ -143,10 +143,10 @@ def value_and_grad(
         extra: Instead of `limit`, a ceiling on XLA's temporary and output bytes on each device.
         options: Those of `jax.jit`, such as `static_argnums` and `donate_argnums`.
     """
-    terms = _terms(fun, limit, extra, options, argnums)
-    loss = marker.marked(fun, has_aux, terms)
+    settings = _settings(fun, limit, extra, options, argnums)
+    loss = marker.marked(fun, has_aux, settings)
     gradient = jax.value_and_grad(loss, argnums, has_aux, holomorphic, allow_int)
-    return Budgeted(marker.as_one_call(gradient, terms), terms, options, True)
+    return Budgeted(marker.as_one_call(gradient, settings), settings, options, True)
 
 
 def grad(
@@ -161,11 +161,11 @@ def grad(
     **options: Any,
 ) -> Budgeted:
     """`jax.jit(jax.grad(fun))` within a ceiling. The arguments are those of `value_and_grad`."""
-    terms = _terms(fun, limit, extra, options, argnums)
+    settings = _settings(fun, limit, extra, options, argnums)
     gradient = jax.grad(
-        marker.marked(fun, has_aux, terms), argnums, has_aux, holomorphic, allow_int
+        marker.marked(fun, has_aux, settings), argnums, has_aux, holomorphic, allow_int
     )
-    return Budgeted(marker.as_one_call(gradient, terms), terms, options, True)
+    return Budgeted(marker.as_one_call(gradient, settings), settings, options, True)
 
 
 @overload
@@ -194,16 +194,16 @@ def jit(
     """
     if fun is None:
         return partial(jit, limit=limit, extra=extra, **options)
-    return Budgeted(fun, _terms(fun, limit, extra, options), options, False)
+    return Budgeted(fun, _settings(fun, limit, extra, options), options, False)
 
 
-def _terms(
+def _settings(
     function: object,
     limit: Size | None,
     extra: Size | None,
     options: dict[str, Any],
     argnums: object = 0,
-) -> Terms:
+) -> Settings:
     by_name = 'Give the budget by name, as in limit="20GB" or extra="2GB".'
     if not callable(function):
         raise BadType(f"the first argument must be a function, and is {function!r}. {by_name}")
@@ -216,7 +216,7 @@ def _terms(
             "give either limit or extra, not both: limit counts all that the process holds, "
             "and extra only what the call adds."
         )
-    return Terms(
+    return Settings(
         limit=None if limit is None else parse_limit(limit),
         extra=None if extra is None else parse_size(extra),
     )

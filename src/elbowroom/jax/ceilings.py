@@ -10,12 +10,12 @@ from typing import Any
 import jax
 
 from elbowroom.core.errors import CannotHold
+from elbowroom.core.settings import Settings
 from elbowroom.core.sizes import Share
 from elbowroom.devices import host, malloc
 from elbowroom.devices.adapters import CPU
 from elbowroom.jax import private
 from elbowroom.jax.memory import name_of
-from elbowroom.planning.terms import Terms
 
 _COMPILES = 64 << 20
 
@@ -51,10 +51,10 @@ class Reading:
 
 
 class Ceiling:
-    def __init__(self, terms: Sequence[Terms], lowered: Any, leaves: list[Any]) -> None:
-        """All of `terms` hold. `leaves` are the arguments, which need not be arrays yet."""
-        self._extra = min([one.extra for one in terms if one.extra is not None], default=None)
-        self._limits = [one.limit for one in terms if one.limit is not None]
+    def __init__(self, settings: Sequence[Settings], lowered: Any, leaves: list[Any]) -> None:
+        """All of `settings` hold. `leaves` are the arguments, which need not be arrays yet."""
+        self._extra = min([one.extra for one in settings if one.extra is not None], default=None)
+        self._limits = [one.limit for one in settings if one.limit is not None]
         devices = private.devices_of(lowered)
         self._local = [one for one in devices if one.process_index == one.client.process_index()]
         self.device, self.devices = name_of(self._local[0]), len(devices)

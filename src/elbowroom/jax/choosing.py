@@ -15,8 +15,7 @@ from elbowroom.jax.flow import Flow
 from elbowroom.jax.graph import Graph, Kind, Value, total
 from elbowroom.planning.search import Choice, improve
 from elbowroom.planning.timeline import Timeline
-from elbowroom.planning.trace import Drop, Event, Load, Op, Release, Save, Trace
-from elbowroom.planning.values import Need
+from elbowroom.planning.trace import Drop, Event, Load, Need, Op, Release, Save, Trace
 
 _EFFORT = 150_000
 _ROUNDS = 6

@@ -13,13 +13,13 @@ import jax
 
 from elbowroom.core.errors import CannotHold
 from elbowroom.core.guards import profiling
+from elbowroom.core.settings import Settings
 from elbowroom.jax import marker
 from elbowroom.jax.ceilings import Ceiling
 from elbowroom.jax.fitting import MOST_COMPILES, Fitting, Stages, Trial
 from elbowroom.jax.program import Program, Version
 from elbowroom.jax.reports import exceeded, report_of
 from elbowroom.jax.signatures import Signature
-from elbowroom.planning.terms import Terms
 from elbowroom.report.record import Report
 
 _BARRIERS = "cse_barrier_expander"
@@ -40,8 +40,10 @@ class Executable:
 
 
 class Compiler:
-    def __init__(self, function: Callable[..., Any], terms: Terms, options: dict[str, Any]) -> None:
-        self._function, self._terms, self._options = function, terms, options
+    def __init__(
+        self, function: Callable[..., Any], settings: Settings, options: dict[str, Any]
+    ) -> None:
+        self._function, self._settings, self._options = function, settings, options
         self.jitted: Any = jax.jit(_copy(function), **options)
         self.signature = Signature(function, options)
 
@@ -65,8 +67,10 @@ class Compiler:
         with marker.ours(True), _progress(traced.fun_name) as show:
             plain = staged(None, False)
             leaves = jax.tree.leaves(self.signature.split(args, kwargs)[0])
-            has_own = self._terms.limit is not None or self._terms.extra is not None
-            ceiling = Ceiling([self._terms] if has_own else program.terms, plain.lowered, leaves)
+            has_own = self._settings.limit is not None or self._settings.extra is not None
+            ceiling = Ceiling(
+                [self._settings] if has_own else program.settings, plain.lowered, leaves
+            )
             trial = Fitting(program, ceiling, build).run()
         if trial.reading.peak - trial.reading.pardon > trial.reading.budget:
             raise exceeded(trial, ceiling.device, traced.fun_name)
@@ -75,7 +79,7 @@ class Compiler:
 
     def _jitted(self, run: Callable[..., list[Any]], results: Any, on_host: bool) -> Any:
         """It traces and lowers only while `ours` is set. Later, other arguments raise."""
-        split, terms = self.signature.split, self._terms
+        split, settings = self.signature.split, self._settings
         pending = [run]  # so that the planner's tables go once it has run
 
         @wraps(self._function)
@@ -83,7 +87,7 @@ class Compiler:
             if not marker.ours:
                 raise CannotHold("this plan is for other arguments.")
             arrays = pending.pop()(jax.tree.leaves(split(args, kwargs)[0]))
-            return results.unflatten([marker.mark(array, terms) for array in arrays])
+            return results.unflatten([marker.mark(array, settings) for array in arrays])
 
         options = dict(self._options.get("compiler_options") or {})
         if on_host:

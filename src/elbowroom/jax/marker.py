@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from elbowroom.core.errors import CannotHold
 from elbowroom.core.frameworks import disabled
 from elbowroom.core.guards import Guard
-from elbowroom.planning.terms import Terms
+from elbowroom.core.settings import Settings
 
 MARK: Any = core.Primitive("elbowroom_mark")
 GRADIENT = "elbowroom_gradient"
@@ -27,7 +27,7 @@ ours = Guard(False)
 """Set while a budgeted function lowers."""
 
 
-def _lower(context: Any, value: Any, terms: Terms) -> list[Any]:
+def _lower(context: Any, value: Any, settings: Settings) -> list[Any]:
     if not ours:
         raise CannotHold(
             "a budget cannot hold inside jax.jit, jax.vmap or another transformation: only the "
@@ -37,7 +37,7 @@ def _lower(context: Any, value: Any, terms: Terms) -> list[Any]:
     return [value]
 
 
-def _same(value: Any, terms: Terms) -> Any:
+def _same(value: Any, settings: Settings) -> Any:
     return value
 
 
@@ -47,23 +47,23 @@ _vectorized: Any = batching.defvectorized
 MARK.def_impl(_same)
 MARK.def_abstract_eval(_same)
 mlir.register_lowering(MARK, _lower)
-_linear(MARK, lambda cotangent, _, terms: [MARK.bind(cotangent, terms=terms)])
+_linear(MARK, lambda cotangent, _, settings: [MARK.bind(cotangent, settings=settings)])
 _vectorized(MARK)
 
 
-def mark(value: Any, terms: Terms) -> Any:
+def mark(value: Any, settings: Settings) -> Any:
     is_array = isinstance(value, jax.core.Tracer) and isinstance(value.aval, jax.core.ShapedArray)
-    return MARK.bind(value, terms=terms) if is_array and not disabled() else value
+    return MARK.bind(value, settings=settings) if is_array and not disabled() else value
 
 
-def marked(loss: Callable[..., Any], has_aux: bool, terms: Terms) -> Callable[..., Any]:
+def marked(loss: Callable[..., Any], has_aux: bool, settings: Settings) -> Callable[..., Any]:
     """A result of the wrong form passes through, for JAX to refuse in its own words."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         result = loss(*args, **kwargs)
         if has_aux and isinstance(result, tuple | list) and len(result) == 2:
-            return mark(result[0], terms), result[1]
-        return mark(result, terms)
+            return mark(result[0], settings), result[1]
+        return mark(result, settings)
 
     return named_as(loss, call)
 
@@ -75,7 +75,7 @@ def named_as(function: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
     return wraps(function)(wrapper)
 
 
-def as_one_call(gradient: Callable[..., Any], terms: Terms) -> Callable[..., Any]:
+def as_one_call(gradient: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
     """Trace it as one equation. Arguments and results that are not traced stay as they are."""
 
     @wraps(gradient)
@@ -86,7 +86,7 @@ def as_one_call(gradient: Callable[..., Any], terms: Terms) -> Callable[..., Any
 
         def body() -> dict[int, Any]:
             if not disabled():  # the first mark tells this gradient's own from those it calls
-                MARK.bind(0, terms=terms)
+                MARK.bind(0, settings=settings)
             leaves, tree = jax.tree.flatten(gradient(*args, **kwargs))
             traced = {at: one for at, one in enumerate(leaves) if isinstance(one, jax.core.Tracer)}
             found.extend([tree, [None if at in traced else one for at, one in enumerate(leaves)]])

@@ -11,13 +11,13 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from elbowroom.core.settings import Settings
 from elbowroom.jax import private
 from elbowroom.jax.graph import Value, Work, bound, total
 from elbowroom.jax.marker import GRADIENT, MARK
 from elbowroom.jax.planner import Plan, Planner
 from elbowroom.jax.reading import graph_of, jaxprs_in
 from elbowroom.jax.turns import in_turn
-from elbowroom.planning.terms import Terms
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,16 +53,16 @@ class Program:
     def __init__(self, closed: Any) -> None:
         self._closed = closed
         self.planners: dict[Any, Planner] = {}
-        self.terms: list[Terms] = []
+        self.settings: list[Settings] = []
         """Of the budgeted functions that it calls."""
         for eqn in _equations(closed):
             if eqn.primitive is MARK:
-                self.terms.append(eqn.params["terms"])
+                self.settings.append(eqn.params["settings"])
             elif (inner := _gradient(eqn)) is not None and inner not in self.planners:
-                own = [one.params["terms"] for one in inner.eqns if one.primitive is MARK][:1]
+                own = [one.params["settings"] for one in inner.eqns if one.primitive is MARK][:1]
                 graph = graph_of(private.without_dead_code(inner), inner.consts, *own)
                 self.planners[inner] = Planner(graph, results_apart=True)
-                self.terms += own
+                self.settings += own
         self.plain = self.within(math.inf)
         results = [total(plan.schedule.graph.outputs) for plan in self.plain.plans.values()]
         self.rest = max(total(map(Value, closed.out_avals)) - max(results, default=0), 0)

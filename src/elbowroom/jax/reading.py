@@ -9,20 +9,20 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
+from elbowroom.core.settings import Settings
 from elbowroom.jax import primitives, private
 from elbowroom.jax.flow import Flow
 from elbowroom.jax.graph import Graph, Kind, Loop, Node, Region, Value, Work, base_of, needed, total
 from elbowroom.jax.marker import MARK
-from elbowroom.planning.terms import Terms
 from elbowroom.report.reasons import Reason
 
 _CALLS = "custom_jvp_call", "custom_vjp_call", "jit", "remat2"
 _BOUNDS = {"max": jax.lax.ge, "min": jax.lax.le}
 
 
-def graph_of(jaxpr: Any, constants: Sequence[Any] = (), terms: Terms | None = None) -> Graph:
-    """Backward begins at the last mark that has these terms."""
-    reader = _Reader(terms)
+def graph_of(jaxpr: Any, constants: Sequence[Any] = (), settings: Settings | None = None) -> Graph:
+    """Backward begins at the last mark that has these settings."""
+    reader = _Reader(settings)
     inputs = [Value(variable.aval) for variable in jaxpr.invars]
     outputs = reader.inline(jaxpr, constants, inputs)
     nodes = needed(reader.nodes, outputs)
@@ -31,8 +31,8 @@ def graph_of(jaxpr: Any, constants: Sequence[Any] = (), terms: Terms | None = No
 
 
 class _Reader:
-    def __init__(self, terms: Terms | None) -> None:
-        self._terms = terms
+    def __init__(self, settings: Settings | None) -> None:
+        self._settings = settings
         self.nodes: list[Node] = []
         self.turn = 0
         self._makers: dict[Value, Node] = {}
@@ -61,7 +61,7 @@ class _Reader:
             outputs = self.inline(params["jaxpr"].jaxpr, params["jaxpr"].consts, inputs)
             return self._constrained(outputs, params["out_shardings"])
         if eqn.primitive is MARK:
-            self.turn = len(self.nodes) if params["terms"] is self._terms else self.turn
+            self.turn = len(self.nodes) if params["settings"] is self._settings else self.turn
             return inputs
         outputs = [Value(variable.aval) for variable in eqn.outvars]
         node = Node(name, inputs, outputs, partial(_bind, eqn), source=eqn.source_info)

@@ -15,7 +15,11 @@ from elbowroom.devices.adapters import CPU, Adapter, Buffer, Link, Owned, derive
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_ADAPTERS = {"torch": "TorchAdapter", "jax": "JaxAdapter", "paddle": "PaddleAdapter"}
+_ADAPTERS = {
+    "torch": ("elbowroom.torch.tools.memory", "TorchAdapter"),
+    "jax": ("elbowroom.jax.memory", "JaxAdapter"),
+    "paddle": ("elbowroom.paddle.memory", "PaddleAdapter"),
+}
 _LEAST_BYTES = 1024
 _CAPSULE = type(datetime.datetime_CAPI)
 
@@ -24,7 +28,8 @@ def loaded() -> list[Adapter]:
     names = [name for name in _ADAPTERS if sys.modules.get(name) is not None]
     if "torch" in names:
         require_torch()
-    return [getattr(import_module(f"elbowroom.{name}.memory"), _ADAPTERS[name])() for name in names]
+    homes = [_ADAPTERS[name] for name in names]
+    return [getattr(import_module(module), cls)() for module, cls in homes]
 
 
 def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:

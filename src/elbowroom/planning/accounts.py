@@ -13,7 +13,7 @@ from elbowroom.core.sizes import format_size
 from elbowroom.planning.gauges import Gauge, TensorBytes
 from elbowroom.planning.logbook import Logbook
 from elbowroom.planning.tiers import Tier
-from elbowroom.planning.values import Need
+from elbowroom.planning.trace import Need
 from elbowroom.report.record import Report
 
 Evict = Callable[[int], int]

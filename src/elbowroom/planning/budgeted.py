@@ -7,7 +7,8 @@ from abc import abstractmethod
 from elbowroom.core.errors import BudgetExceeded
 from elbowroom.planning.accounts import Account, Breach, Ceiling, Threshold
 from elbowroom.planning.pool import Pool
-from elbowroom.planning.values import Need, Packing, Recipe, Value
+from elbowroom.planning.trace import Need, Packing
+from elbowroom.planning.values import Recipe, Value
 from elbowroom.report.reasons import Reason
 from elbowroom.report.refusal import Kept, refusal
 

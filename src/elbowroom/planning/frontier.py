@@ -8,8 +8,8 @@ from typing import Any
 from elbowroom.core.errors import BudgetExceeded
 from elbowroom.planning.planner import best_outcome
 from elbowroom.planning.simulator import Outcome, Simulation
-from elbowroom.planning.trace import Trace
-from elbowroom.planning.values import Need, Recipe
+from elbowroom.planning.trace import Need, Trace
+from elbowroom.planning.values import Recipe
 from elbowroom.report.picture import Point
 
 _UNLIMITED = 1 << 60

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from math import inf
 from time import monotonic
 
-from elbowroom.planning.values import Need
+from elbowroom.planning.trace import Need
 
 
 class Gauge(ABC):

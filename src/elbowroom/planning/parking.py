@@ -23,8 +23,9 @@ from weakref import WeakKeyDictionary, ref
 
 from elbowroom.planning.budgeted import BudgetedPool
 from elbowroom.planning.policy import Victims
-from elbowroom.planning.tiers import Parked, Speed, Tier
-from elbowroom.planning.values import Claim, Need, Value, nothing
+from elbowroom.planning.tiers import Parked, Tier
+from elbowroom.planning.trace import Need, Speed
+from elbowroom.planning.values import Claim, Value, nothing
 
 _CLEARLY = 2
 """How many times its tolls a value must be worth, to be sent before it has to go."""

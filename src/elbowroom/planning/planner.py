@@ -21,8 +21,8 @@ from elbowroom.planning.schedule import Schedule, by_legs, make_schedule
 from elbowroom.planning.search import Choice, improve
 from elbowroom.planning.simulator import Outcome, Simulation, simulate
 from elbowroom.planning.timeline import Timeline
-from elbowroom.planning.trace import Op, Trace
-from elbowroom.planning.values import Claim, Need
+from elbowroom.planning.trace import Need, Op, Trace
+from elbowroom.planning.values import Claim
 
 _UNLIMITED = 1 << 60
 _SECONDS_PER_EFFORT = 2.5e-6

@@ -19,7 +19,8 @@ from weakref import WeakSet
 
 from elbowroom.core.errors import CannotRecompute
 from elbowroom.planning.policy import Victims, packs_cheaper, rebuilding_cost
-from elbowroom.planning.values import Claim, Debt, Need, Packing, Recipe, Slot, Value, nothing
+from elbowroom.planning.trace import Need, Packing
+from elbowroom.planning.values import Claim, Debt, Recipe, Slot, Value, nothing
 from elbowroom.report.reasons import Reason
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from elbowroom.core.trials import Demand
 from elbowroom.planning.accounts import Account, Breach, Ceiling, Evict
 from elbowroom.planning.gauges import Gauge, TensorBytes
-from elbowroom.planning.sizing import Demand
-from elbowroom.planning.values import Need
+from elbowroom.planning.trace import Need
 
 _AFFORDABLE_RATIO = 10
 _AFFORDABLE_SECONDS = 5.0

@@ -15,10 +15,10 @@ from math import inf
 from typing import Any, NamedTuple
 
 from elbowroom.planning.cues import Cue, Moves
-from elbowroom.planning.simulator import Data, SimulatedParcel, SimulatedTier, Simulation
+from elbowroom.planning.simulator import Data, SimulatedCopy, SimulatedTier, Simulation
 from elbowroom.planning.tiers import Parked, Tier
-from elbowroom.planning.trace import Drop, Event, Load, Op, Save, Trace
-from elbowroom.planning.values import Need, Packing, Recipe, Slot, Value
+from elbowroom.planning.trace import Drop, Event, Load, Need, Op, Packing, Save, Trace
+from elbowroom.planning.values import Recipe, Slot, Value
 from elbowroom.report.reasons import Reason
 
 
@@ -151,7 +151,7 @@ class _Held(Data):
         self.log += map(Free, self.numbers)
 
 
-class _Logged(SimulatedParcel):
+class _Logged(SimulatedCopy):
     log: list[Action]
     number: int
 

@@ -13,9 +13,9 @@ from elbowroom.planning.accounts import Account, Ceiling
 from elbowroom.planning.cues import Cue, Cues, Moves
 from elbowroom.planning.gauges import TensorBytes
 from elbowroom.planning.parking import ParkingPool
-from elbowroom.planning.tiers import Parcel, Parked, Speed, Tier
-from elbowroom.planning.trace import Drop, Load, Op, Release, Save, Trace
-from elbowroom.planning.values import Claim, Packing, Recipe, Slot, Value, nothing
+from elbowroom.planning.tiers import OffloadedCopy, Parked, Tier
+from elbowroom.planning.trace import Drop, Load, Op, Packing, Release, Save, Speed, Trace
+from elbowroom.planning.values import Claim, Recipe, Slot, Value, nothing
 from elbowroom.report.reasons import Reason
 from elbowroom.report.refusal import Kept
 
@@ -59,7 +59,7 @@ class Data:
         self.gauge.level -= self.nbytes
 
 
-class SimulatedParcel(Data, Parcel):
+class SimulatedCopy(Data, OffloadedCopy):
     """Its bytes count against the tier's room. The pool itself models the time."""
 
     def arrive(self) -> bool:
@@ -80,12 +80,12 @@ class SimulatedTier(Tier):
 
     def __init__(self, speed: Speed, nbytes: int) -> None:
         self._speed, self._nbytes, self._used = speed, nbytes, TensorBytes()
-        self.parcel = SimulatedParcel
+        self.parcel = SimulatedCopy
 
     def speed(self) -> Speed:
         return self._speed
 
-    def send(self, data: Any) -> Parcel | None:
+    def send(self, data: Any) -> OffloadedCopy | None:
         fits = self._used.level + data.nbytes <= self._nbytes
         return self.parcel(self._used, data.nbytes) if fits else None
 

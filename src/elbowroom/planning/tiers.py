@@ -3,34 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any
+
+from elbowroom.planning.trace import Speed
 
 
-class Speed(NamedTuple):
-    """A tier makes one transfer at a time, while the step goes on."""
-
-    latency: float
-    write: float
-    read: float
-    """These two are seconds for each byte."""
-    launch: float = 0.0
-    busy: float = 0.0
-    """What even a hidden transfer takes from the step: these seconds each, and these a byte."""
-
-    def writing(self, nbytes: int) -> float:
-        return self.latency + nbytes * self.write
-
-    def reading(self, nbytes: int) -> float:
-        return self.latency + nbytes * self.read
-
-    def toll(self, nbytes: int) -> float:
-        return self.launch + nbytes * self.busy
-
-    def slowed(self, factor: float) -> Speed:
-        return Speed(*[seconds * factor for seconds in self])
-
-
-class Parcel(ABC):
+class OffloadedCopy(ABC):
     """The bytes of one storage in a tier. Its room there is free again once it is dropped."""
 
     @abstractmethod
@@ -62,7 +40,7 @@ class Tier(ABC):
         """In the seconds of the cost model."""
 
     @abstractmethod
-    def send(self, data: Any) -> Parcel | None:
+    def send(self, data: Any) -> OffloadedCopy | None:
         """Start to copy a storage out. None if there is no room."""
 
     def drain(self) -> int:
@@ -78,7 +56,7 @@ class Parked:
 
     __slots__ = ("arrived", "due", "incoming", "label", "parcel")
 
-    def __init__(self, parcel: Parcel, label: object = None) -> None:
+    def __init__(self, parcel: OffloadedCopy, label: object = None) -> None:
         self.parcel, self.label = parcel, label
         self.arrived = False
         self.due = 0.0

@@ -8,8 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from elbowroom.planning.trace import Drop, Load, Op, Release, Save, Trace
-from elbowroom.planning.values import Need, Packing
+from elbowroom.planning.trace import Drop, Load, Need, Op, Packing, Release, Save, Trace
 
 
 @dataclass(eq=False, slots=True)

@@ -7,10 +7,57 @@ no numbered value holds, such as gradients, are given as `other`.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from elbowroom.planning.tiers import Speed
-from elbowroom.planning.values import Need, Packing
+
+class Need(NamedTuple):
+    """The most bytes that one operator adds while it runs, outputs and workspace together."""
+
+    certain: int
+    """Refuse the operator if this does not fit."""
+    cautious: int
+    """Evict until this fits, if possible."""
+    unpaged: int = 0
+    """Bytes that are allocated already, but may take real pages only now."""
+
+    def plus(self, nbytes: int) -> Need:
+        return Need(self.certain + nbytes, self.cautious + nbytes, self.unpaged)
+
+
+class Packing(NamedTuple):
+    """A smaller form of a value that loses nothing."""
+
+    nbytes: int
+    scratch: int
+    """The workspace of packing, and that of unpacking."""
+    pack_cost: float
+    unpack_cost: float
+    codec: Any = None
+    """The framework's own record of how it is done."""
+
+
+class Speed(NamedTuple):
+    """A tier makes one transfer at a time, while the step goes on."""
+
+    latency: float
+    write: float
+    read: float
+    """These two are seconds for each byte."""
+    launch: float = 0.0
+    busy: float = 0.0
+    """What even a hidden transfer takes from the step: these seconds each, and these a byte."""
+
+    def writing(self, nbytes: int) -> float:
+        return self.latency + nbytes * self.write
+
+    def reading(self, nbytes: int) -> float:
+        return self.latency + nbytes * self.read
+
+    def toll(self, nbytes: int) -> float:
+        return self.launch + nbytes * self.busy
+
+    def slowed(self, factor: float) -> Speed:
+        return Speed(*[seconds * factor for seconds in self])
 
 
 class Op(NamedTuple):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from statistics import median_low
 from weakref import ref
 
-from elbowroom.planning.trace import Drop, Load, Op, Release, Save, Stretch, Trace
-from elbowroom.planning.values import Need, Value
+from elbowroom.planning.trace import Drop, Load, Need, Op, Release, Save, Stretch, Trace
+from elbowroom.planning.values import Value
 
 
 class Tracer:

@@ -5,7 +5,7 @@ The history is a graph of `Value` and `Recipe` objects, and holds no memory. Mem
 
     handle -> Slot -> Claim -> data                      a resident value
     handle -> Slot -> Claim -> Debt -> Claims on inputs  an evicted one
-    handle -> Slot -> Claim -> Parked -> Parcel          a parked one
+    handle -> Slot -> Claim -> Parked -> OffloadedCopy          a parked one
 
 Every arrow is a strong reference and every way back is weak. So when autograd drops a handle,
 reference counting alone frees exactly what was kept for it. Nothing of the pool's runs at that
@@ -15,42 +15,17 @@ moment, on whichever thread it is, and the collector is not needed.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
 
 from elbowroom.planning.tiers import Parked
+from elbowroom.planning.trace import Need, Packing
 from elbowroom.report.places import NOWHERE
 from elbowroom.report.reasons import Reason
 
 
 def nothing() -> None:
     """Stands for a weak reference whose target is gone."""
-
-
-class Need(NamedTuple):
-    """The most bytes that one operator adds while it runs, outputs and workspace together."""
-
-    certain: int
-    """Refuse the operator if this does not fit."""
-    cautious: int
-    """Evict until this fits, if possible."""
-    unpaged: int = 0
-    """Bytes that are allocated already, but may take real pages only now."""
-
-    def plus(self, nbytes: int) -> Need:
-        return Need(self.certain + nbytes, self.cautious + nbytes, self.unpaged)
-
-
-class Packing(NamedTuple):
-    """A smaller form of a value that loses nothing."""
-
-    nbytes: int
-    scratch: int
-    """The workspace of packing, and that of unpacking."""
-    pack_cost: float
-    unpack_cost: float
-    codec: Any = None
-    """The framework's own record of how it is done."""
 
 
 class Value:

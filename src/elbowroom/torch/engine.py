@@ -16,7 +16,8 @@ from torch import Tensor, UntypedStorage
 from elbowroom.core.errors import CannotRecompute
 from elbowroom.planning.accounts import Account
 from elbowroom.planning.logbook import WEIGHTS
-from elbowroom.planning.values import Need, nothing
+from elbowroom.planning.trace import Need
+from elbowroom.planning.values import nothing
 from elbowroom.report.reasons import Reason
 from elbowroom.report.refusal import Kept
 from elbowroom.torch import private

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from elbowroom.planning.accounts import Account, Ceiling
 from elbowroom.planning.routines import Follower, Routine, Routines
-from elbowroom.planning.trace import Op
-from elbowroom.planning.values import Need, Recipe, Value
+from elbowroom.planning.trace import Need, Op
+from elbowroom.planning.values import Recipe, Value
 from elbowroom.torch import private
 from elbowroom.torch.ambient import Ambient, State
 from elbowroom.torch.calls import Call
@@ -22,8 +22,8 @@ from elbowroom.torch.cells import BACKWARD, TRACED, Cell, Cells
 from elbowroom.torch.forecast import Forecast
 from elbowroom.torch.handles import Handle
 from elbowroom.torch.layouts import is_compact, layout_of
+from elbowroom.torch.offload.base import MeasuredTier
 from elbowroom.torch.scripted.script import Saving, Script
-from elbowroom.torch.tiers.base import MeasuredTier
 
 _gradient = attrgetter("grad")
 

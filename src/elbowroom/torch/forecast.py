@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from elbowroom.planning.values import Need
+from elbowroom.planning.trace import Need
 from elbowroom.torch import costs, private, workspaces
 from elbowroom.torch.calls import Call, results
 from elbowroom.torch.layouts import describe

@@ -11,7 +11,8 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from elbowroom.planning.values import Need, nothing
+from elbowroom.planning.trace import Need
+from elbowroom.planning.values import nothing
 from elbowroom.torch import private
 from elbowroom.torch.calls import Call
 from elbowroom.torch.operators import MODE_SENSITIVE_NODES, SCATTERING_NODES, traits_of

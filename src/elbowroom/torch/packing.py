@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from elbowroom.planning.values import Packing
+from elbowroom.planning.trace import Packing
 from elbowroom.torch import costs
 from elbowroom.torch.calls import Call
 from elbowroom.torch.layouts import bytes_of, is_compact

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from elbowroom.planning.values import Need, Recipe, Value
+from elbowroom.planning.trace import Need
+from elbowroom.planning.values import Recipe, Value
 from elbowroom.report.reasons import Reason
 from elbowroom.torch import packing, private
 from elbowroom.torch.ambient import State

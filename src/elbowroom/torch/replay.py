@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from elbowroom.core.errors import CannotRecompute
-from elbowroom.planning.values import Need
+from elbowroom.planning.trace import Need
 from elbowroom.torch.ambient import State
 from elbowroom.torch.calls import Form, results
 from elbowroom.torch.layouts import Layout

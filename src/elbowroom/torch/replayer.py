@@ -13,7 +13,8 @@ from torch import Tensor, UntypedStorage
 
 from elbowroom.core.errors import BudgetExceeded
 from elbowroom.planning.accounts import Account, Breach
-from elbowroom.planning.values import Claim, Need, Packing, Recipe, Value
+from elbowroom.planning.trace import Need, Packing
+from elbowroom.planning.values import Claim, Recipe, Value
 from elbowroom.report.reasons import Reason
 from elbowroom.torch import packing, private
 from elbowroom.torch.ambient import Ambient

@@ -21,7 +21,8 @@ from elbowroom.planning.logbook import (
     StepLog,
     Tally,
 )
-from elbowroom.planning.values import Need, Recipe, Slot, Value
+from elbowroom.planning.trace import Need
+from elbowroom.planning.values import Recipe, Slot, Value
 from elbowroom.report.places import NOWHERE, Place
 from elbowroom.report.reasons import Reason
 from elbowroom.torch import private

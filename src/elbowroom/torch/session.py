@@ -17,17 +17,18 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from elbowroom.core.errors import BadValue
+from elbowroom.core.settings import Settings
 from elbowroom.planning.accounts import Account, Threshold
 from elbowroom.planning.drawing import report_of
 from elbowroom.planning.routines import Routines
-from elbowroom.planning.terms import Terms
-from elbowroom.planning.values import Need
+from elbowroom.planning.trace import Need
 from elbowroom.report.record import Report
-from elbowroom.torch import forecast, private, randomness, targets, tiers, wrappers
+from elbowroom.torch import forecast, offload, private, randomness, targets, wrappers
 from elbowroom.torch.calls import Call
 from elbowroom.torch.formulas import Detours, nodes_below
 from elbowroom.torch.handles import Handle
 from elbowroom.torch.learner import Learner
+from elbowroom.torch.offload.base import MeasuredTier
 from elbowroom.torch.operators import KNOWN, traits_of
 from elbowroom.torch.pointers import Pointers
 from elbowroom.torch.private import never_compiled
@@ -35,7 +36,6 @@ from elbowroom.torch.recorder import kernel
 from elbowroom.torch.scripted.forward import DIFFERS
 from elbowroom.torch.scripted.tripwire import Tripwire
 from elbowroom.torch.targets import CPU
-from elbowroom.torch.tiers.base import MeasuredTier
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class Block:
     """One entry into a budget."""
 
     session: Session
-    terms: Terms
+    settings: Settings
     engine: Learner
     account: Account
 
@@ -51,11 +51,11 @@ class Block:
         return report_of(self.account)
 
     def reconfigure(self) -> None:
-        """Take up a change to the threshold or the minimum size in `terms`."""
-        ceiling, threshold = self.account.ceilings[0], self.terms.threshold
+        """Take up a change to the threshold or the minimum size in `settings`."""
+        ceiling, threshold = self.account.ceilings[0], self.settings.threshold
         if isinstance(ceiling, Threshold) and threshold is not None and threshold != ceiling.size:
             ceiling.move(threshold)
-        self.account.min_size = self.terms.min_size
+        self.account.min_size = self.settings.min_size
         self.engine.reconfigure()
 
     @property
@@ -86,12 +86,12 @@ class Session(private.Mode):
         self._traces_backward = False
 
     @never_compiled
-    def open(self, terms: Terms) -> Block:
+    def open(self, settings: Settings) -> Block:
         _warm_up()
-        device = targets.resolve(terms.device)
+        device = targets.resolve(settings.device)
         # Work on the CPU may only be preparing a batch for a GPU.
-        certain = terms.device is not None or not torch.cuda.device_count()
-        block = Block(self, terms, *self._attach(terms, device, certain))
+        certain = settings.device is not None or not torch.cuda.device_count()
+        block = Block(self, settings, *self._attach(settings, device, certain))
         self.blocks.append(block)
         try:
             if len(self.blocks) == 1:
@@ -121,7 +121,7 @@ class Session(private.Mode):
             # An interrupt may have come in the middle of its bookkeeping.
             self._engines.pop(block.engine.device, None)
         if block.account.training:
-            block.terms.surprise = block.account.ceilings[0].gauge.surprise
+            block.settings.surprise = block.account.ceilings[0].gauge.surprise
         block.engine.close(block.account, failed)
 
     def uninstall(self) -> None:
@@ -286,13 +286,15 @@ class Session(private.Mode):
             or private.made_by_saver(tensor)
         )
 
-    def _attach(self, terms: Terms, device: torch.device, certain: bool) -> tuple[Learner, Account]:
+    def _attach(
+        self, settings: Settings, device: torch.device, certain: bool
+    ) -> tuple[Learner, Account]:
         engine = self._engines.get(device)
         if engine is None or engine.spent:
             engine = self._engines[device] = Learner(device)
-        account = targets.open_account(terms, device, _tier_of(terms, device, certain))
+        account = targets.open_account(settings, device, _tier_of(settings, device, certain))
         account.enforced = certain
-        engine.routines[account] = _routines.setdefault(terms, {}).setdefault(device, Routines())
+        engine.routines[account] = _routines.setdefault(settings, {}).setdefault(device, Routines())
         return engine, account
 
     def _engine_for(self, device: torch.device) -> Learner | None:
@@ -303,11 +305,11 @@ class Session(private.Mode):
         if device.type in ("cpu", "meta"):
             return None
         for block in self.blocks:
-            if block.terms.device is None and block.engine.device == CPU:
+            if block.settings.device is None and block.engine.device == CPU:
                 if device.type != "cuda":
                     raise BadValue(f"this block computes on {device}; a budget needs cpu or cuda.")
                 left = block.engine, block.account
-                block.engine, block.account = self._attach(block.terms, device, certain=True)
+                block.engine, block.account = self._attach(block.settings, device, certain=True)
                 self._refresh()
                 left[0].close(left[1], failed=True)
                 block.engine.open(block.account)
@@ -338,16 +340,16 @@ def _unpack(handle: Handle) -> Tensor:
 _warm_up = cache(forecast.warm_up)
 _local = threading.local()
 _sessions: WeakSet[Session] = WeakSet()
-_routines: WeakKeyDictionary[Terms, dict[torch.device, Routines]] = WeakKeyDictionary()
-_tiers: WeakKeyDictionary[Terms, dict[torch.device, MeasuredTier]] = WeakKeyDictionary()
-"""These two are apart from the terms, since they mean nothing to a copy in another process."""
+_routines: WeakKeyDictionary[Settings, dict[torch.device, Routines]] = WeakKeyDictionary()
+_tiers: WeakKeyDictionary[Settings, dict[torch.device, MeasuredTier]] = WeakKeyDictionary()
+"""These two are apart from the settings, since they mean nothing to a copy in another process."""
 
 
-def _tier_of(terms: Terms, device: torch.device, certain: bool) -> MeasuredTier | None:
-    if terms.offload is None:
+def _tier_of(settings: Settings, device: torch.device, certain: bool) -> MeasuredTier | None:
+    if settings.offload is None:
         return None
     try:
-        tier = _tiers.setdefault(terms, {})[device] = tiers.tier_for(terms, device)
+        tier = _tiers.setdefault(settings, {})[device] = offload.tier_for(settings, device)
     except BadValue:
         if certain:
             raise

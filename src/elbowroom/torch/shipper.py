@@ -12,14 +12,15 @@ from torch import UntypedStorage
 from elbowroom.core.sizes import format_size
 from elbowroom.planning.accounts import Breach
 from elbowroom.planning.tiers import Parked, Tier
-from elbowroom.planning.values import Need, Value
+from elbowroom.planning.trace import Need
+from elbowroom.planning.values import Value
 from elbowroom.report.reasons import Reason
 from elbowroom.torch import private
 from elbowroom.torch.cells import Cell
 from elbowroom.torch.handles import Handle
 from elbowroom.torch.layouts import bytes_of
+from elbowroom.torch.offload.base import MeasuredTier
 from elbowroom.torch.replayer import Replayer
-from elbowroom.torch.tiers.base import MeasuredTier
 
 
 class Shipper(Replayer):

@@ -1,4 +1,4 @@
-"""The device that a budget is for, and the ceilings that its terms mean there."""
+"""The device that a budget is for, and the ceilings that its settings mean there."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from functools import partial
 import torch
 
 from elbowroom.core.errors import BadValue
+from elbowroom.core.settings import Settings
 from elbowroom.core.sizes import Share
 from elbowroom.devices import host
 from elbowroom.planning.accounts import Account, Capacity, Ceiling, Threshold
 from elbowroom.planning.gauges import Gauge, TensorBytes
-from elbowroom.planning.terms import Terms
 from elbowroom.planning.tiers import Tier
 from elbowroom.torch import cuda
 from elbowroom.torch.cells import next_number
@@ -40,37 +40,37 @@ def resolve(name: str | None) -> torch.device:
     return torch.device(name) if name else CPU
 
 
-def open_account(terms: Terms, device: torch.device, tier: Tier | None = None) -> Account:
+def open_account(settings: Settings, device: torch.device, tier: Tier | None = None) -> Account:
     tensors = TensorBytes()
-    ceilings = _ceilings(terms, device, tensors)
+    ceilings = _ceilings(settings, device, tensors)
     return Account(
         str(device),
         ceilings,
         tensors,
-        min_size=terms.min_size,
+        min_size=settings.min_size,
         first_storage=next_number(),
-        surprise=terms.surprise,
-        detail=terms.detail,
+        surprise=settings.surprise,
+        detail=settings.detail,
         tier=tier,
     )
 
 
-def _ceilings(terms: Terms, device: torch.device, tensors: TensorBytes) -> list[Ceiling]:
+def _ceilings(settings: Settings, device: torch.device, tensors: TensorBytes) -> list[Ceiling]:
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.init()  # type: ignore[no-untyped-call]
-    if terms.extra is not None:
-        return [Ceiling(cuda.Allocated(device.index) if on_gpu else tensors, terms.extra)]
+    if settings.extra is not None:
+        return [Ceiling(cuda.Allocated(device.index) if on_gpu else tensors, settings.extra)]
 
     def gauge(cap: int | None = None) -> Gauge:
         return cuda.Reserved(device.index, cap) if on_gpu else host.Resident(cap)
 
-    limit = terms.limit
+    limit = settings.limit
     if isinstance(limit, Share):
         limit = limit.of(cuda.total(device.index) if on_gpu else host.total())
     capacity = Capacity(gauge(), partial(cuda.capacity, device.index) if on_gpu else host.capacity)
     if limit is not None:
         return [Ceiling(gauge(limit), limit), capacity]
-    if terms.threshold is not None:
-        return [Threshold(gauge(), terms.threshold), capacity]
+    if settings.threshold is not None:
+        return [Threshold(gauge(), settings.threshold), capacity]
     return [capacity]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from elbowroom.core.errors import BadValue
-from elbowroom.planning.terms import Terms
+from elbowroom.core.settings import Settings
 from elbowroom.planning.trace import Trace
 from elbowroom.torch import session
 
@@ -15,9 +15,9 @@ def trace_of(step: Callable[[], object], extra: int, device: str = "cpu") -> Tra
 
     The trace does not depend on what was evicted, so it can be simulated in any room.
     """
-    terms, traces = Terms(extra=extra, device=device), list[Trace]()
+    settings, traces = Settings(extra=extra, device=device), list[Trace]()
     for _ in range(2):
-        block, failed = session.current().open(terms), True
+        block, failed = session.current().open(settings), True
         try:
             block.engine.routines[block.account].on_trace = traces.append
             step()

@@ -16,7 +16,8 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
 from elbowroom.planning.parking import ParkingPool
-from elbowroom.planning.values import Need, Value
+from elbowroom.planning.trace import Need
+from elbowroom.planning.values import Value
 from elbowroom.report.reasons import Reason
 from elbowroom.torch import private
 from elbowroom.torch.cells import Cell, Cells

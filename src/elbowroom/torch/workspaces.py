@@ -12,7 +12,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from elbowroom.planning.values import Need
+from elbowroom.planning.trace import Need
 from elbowroom.torch import convolutions
 from elbowroom.torch.calls import Call
 from elbowroom.torch.operators import MATMULS, names

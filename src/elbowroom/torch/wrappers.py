@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction, FunctionCtx
 
-from elbowroom.planning.values import Need
+from elbowroom.planning.trace import Need
 from elbowroom.torch import private
 from elbowroom.torch.handles import Handle
 from elbowroom.torch.pointers import Pointers

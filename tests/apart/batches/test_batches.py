@@ -291,10 +291,10 @@ def test_a_limit_counts_the_batch_and_holds_for_the_steps_that_follow(machine):
 
 
 @on_linux
-@pytest.mark.parametrize("terms", [None, {"limit": "1TB"}, {"extra": "1TB"}])
-def test_the_machine_is_never_filled_however_large_the_budget(machine, terms):
+@pytest.mark.parametrize("settings", [None, {"limit": "1TB"}, {"extra": "1TB"}])
+def test_the_machine_is_never_filled_however_large_the_budget(machine, settings):
     job = mlp()
-    n = er.largest_batch(job, terms and er.budget(**terms, device="cpu"))
+    n = er.largest_batch(job, settings and er.budget(**settings, device="cpu"))
     assert n in job.finished
     assert machine - 40 * MIB < host.resident_peak() < machine
 
@@ -312,8 +312,8 @@ def test_nor_by_what_making_a_batch_takes_unannounced(machine):
 
 
 @on_linux
-@pytest.mark.parametrize("terms", [None, {"limit": "1TB"}, {"extra": "1TB"}])
-def test_pages_that_are_mapped_and_unused_do_not_starve_a_kernel(machine, terms):
+@pytest.mark.parametrize("settings", [None, {"limit": "1TB"}, {"extra": "1TB"}])
+def test_pages_that_are_mapped_and_unused_do_not_starve_a_kernel(machine, settings):
     """oneDNN compiles for each new shape, and never again once it has failed to map the code."""
     job = mlp(37)
 
@@ -327,7 +327,7 @@ def test_pages_that_are_mapped_and_unused_do_not_starve_a_kernel(machine, terms)
         return crowded
 
     own = resource.getrlimit(resource.RLIMIT_DATA)
-    fit = terms and er.budget(**terms, device="cpu")
+    fit = settings and er.budget(**settings, device="cpu")
     assert er.largest_batch(make_step, fit, at_most=500) == 500
     assert resource.getrlimit(resource.RLIMIT_DATA) == own
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from elbowroom.planning.schedule import Move, Stage
 from elbowroom.planning.tiers import Parked
-from elbowroom.planning.values import Need
+from elbowroom.planning.trace import Need
 
 if TYPE_CHECKING:
     from elbowroom.torch.scripted.store import Store

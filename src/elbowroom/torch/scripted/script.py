@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from elbowroom.planning.values import Packing, Recipe, Value
+from elbowroom.planning.trace import Packing
+from elbowroom.planning.values import Recipe, Value
 from elbowroom.report.reasons import Reason
 from elbowroom.torch.ambient import Ambient, State
 from elbowroom.torch.calls import Call, Form, is_direct

@@ -13,7 +13,8 @@ from torch import Tensor, UntypedStorage
 
 from elbowroom.planning.accounts import Account
 from elbowroom.planning.schedule import Action, Evict, Free, Gone, Hold, Move, Pack, Replay, Unpack
-from elbowroom.planning.values import Need, Value, nothing
+from elbowroom.planning.trace import Need
+from elbowroom.planning.values import Value, nothing
 from elbowroom.torch import packing, private
 from elbowroom.torch.ambient import State
 from elbowroom.torch.calls import Form

@@ -10,7 +10,7 @@ from elbowroom.core.sizes import Share
 
 
 @dataclass(eq=False)
-class Terms:
+class Settings:
     """With none of `limit`, `extra` and `threshold`, the ceiling is what the device can give."""
 
     limit: int | Share | None = None

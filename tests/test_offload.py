@@ -25,10 +25,10 @@ from support import (
 from torch import nn
 
 import elbowroom as er
-from elbowroom.planning.tiers import Speed
+from elbowroom.planning.trace import Speed
 from elbowroom.torch import session
-from elbowroom.torch.tiers.base import MeasuredTier
-from elbowroom.torch.tiers.disk import Disk, _Filed
+from elbowroom.torch.offload.base import MeasuredTier
+from elbowroom.torch.offload.disk import Disk, _DiskCopy
 
 
 @torch.library.custom_op("tests::wave", mutates_args=[])
@@ -127,8 +127,8 @@ def test_tensors_are_sent_ahead_and_fetched_ahead_in_backwards_order(folder, mon
             log.append((name, parcel._extent.start))
             return plain(parcel, *args)
 
-        plain = getattr(_Filed, name)
-        monkeypatch.setattr(_Filed, name, method)
+        plain = getattr(_DiskCopy, name)
+        monkeypatch.setattr(_DiskCopy, name, method)
 
     for name in ("arrive", "fetch", "collect"):
         noting(name)
@@ -287,7 +287,7 @@ def test_a_dropped_graph_frees_its_parcels_without_the_collector(folder):
 
 def test_the_example_in_the_docs(examples, folder, monkeypatch, capsys):
     monkeypatch.chdir(folder)
-    code, output = examples("parking.md")
+    code, output = examples("offload.md")
     exec(code, {"__name__": __name__})
     assert capsys.readouterr().out == output
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elbowroom.torch import private
-from elbowroom.torch.state import generators
+from elbowroom.torch.tools.state import generators
 
 
 class Start:

@@ -12,16 +12,16 @@ from dataclasses import replace
 import torch
 
 from elbowroom.core.errors import BadType, BadValue, BudgetExceeded
+from elbowroom.core.settings import Settings
 from elbowroom.core.sizes import Share, format_size
+from elbowroom.core.trials import Demand, Trial
 from elbowroom.devices import host, malloc, rlimits
 from elbowroom.planning.accounts import Account, Ceiling
 from elbowroom.planning.gauges import TensorBytes
 from elbowroom.planning.probes import Ratchet, Wall
-from elbowroom.planning.sizing import Demand, Trial
-from elbowroom.planning.terms import Terms
 from elbowroom.torch import cuda, session, targets
 from elbowroom.torch.replayer import OutOfBudget
-from elbowroom.torch.rewinding import Start, optimizers_kept_whole, weight_bytes
+from elbowroom.torch.tools.rewinding import Start, optimizers_kept_whole, weight_bytes
 
 MakeStep = Callable[[int], Callable[[], object]]
 
@@ -60,12 +60,17 @@ class _NoRetry(TensorBytes):
 
 
 class Trials:
-    """Runs `make_step(n)()` for a search. With `evicts` off, `terms` only give the ceiling."""
+    """Runs `make_step(n)()` for a search. With `evicts` off, `settings` only give the ceiling."""
 
-    def __init__(self, make_step: MakeStep, terms: Terms, evicts: bool, start: Start) -> None:
-        self._make_step, self._terms, self._evicts, self._start = make_step, terms, evicts, start
-        known = terms.device is not None or not torch.cuda.device_count()
-        self._device = targets.resolve(terms.device) if known else None
+    def __init__(self, make_step: MakeStep, settings: Settings, evicts: bool, start: Start) -> None:
+        self._make_step, self._settings, self._evicts, self._start = (
+            make_step,
+            settings,
+            evicts,
+            start,
+        )
+        known = settings.device is not None or not torch.cuda.device_count()
+        self._device = targets.resolve(settings.device) if known else None
         """None until a run has shown where the step computes."""
         self._walls: list[Wall] = []
         self._refused: tuple[int, str, int | None] | None = None
@@ -79,7 +84,7 @@ class Trials:
         torch.ones(1 << 18, device=targets.CPU).sum()
 
     def run(self, n: int, profile: bool) -> Trial:
-        self._start.rewind(gradients=self._terms.extra is not None)
+        self._start.rewind(gradients=self._settings.extra is not None)
         self.clean()
         self._held, self._walls = self._level(), []
         free = min(host.free(), rlimits.spare())
@@ -114,7 +119,7 @@ class Trials:
             else f"A batch of {n} does not fit, and the step cannot run on one sample.",
             text if "out of memory" in text else f"The process ran out of memory. {text}",
         ]
-        if self._terms.extra is None:
+        if self._settings.extra is None:
             weights = weight_bytes(self._device or targets.CPU)
             lines.append(
                 f"{format_size(self._held)} was held before the batch was made, of which "
@@ -131,10 +136,10 @@ class Trials:
         if self._device is None:
             self._discover(step)
             return Trial(n, True)
-        terms, ratchet = self._tightened(n, machine), None
-        if self._on_host() and (terms.extra or 0) >= max(machine - self._held, 1):
+        settings, ratchet = self._tightened(n, machine), None
+        if self._on_host() and (settings.extra or 0) >= max(machine - self._held, 1):
             self._evicts = False  # the machine is full before this budget evicts anything
-        with self._block(terms, self._evicts, machine) as block:
+        with self._block(settings, self._evicts, machine) as block:
             if profile or not self._evicts:
                 ratchet = Ratchet(block.account, self._walls, self._evicts)
                 block.account.ceilings.append(ratchet)
@@ -150,7 +155,7 @@ class Trials:
     def _make(self, n: int, machine: int) -> tuple[Callable[[], object], int, int]:
         """The step, and the bytes that making it has added on the host and on the device."""
         before = host.anonymous()
-        with self._block(Terms(limit=machine, device="cpu"), False, machine) as block:
+        with self._block(Settings(limit=machine, device="cpu"), False, machine) as block:
             step = self._make_step(n)
         if not callable(step):
             raise BadType(
@@ -163,7 +168,7 @@ class Trials:
         return step, on_host, on_host if self._on_host() else self._level() - self._held
 
     def _discover(self, step: Callable[[], object]) -> None:
-        block = session.current().open(replace(self._terms))
+        block = session.current().open(replace(self._settings))
         try:
             with _closing(block):
                 step()
@@ -172,36 +177,36 @@ class Trials:
             if block.engine.device != targets.CPU:
                 self._device = block.engine.device
 
-    def _tightened(self, n: int, machine: int) -> Terms:
-        """A copy of the terms, so that the user's budget learns nothing from the trials."""
+    def _tightened(self, n: int, machine: int) -> Settings:
+        """A copy of the settings, so that the user's budget learns nothing from the trials."""
         assert self._device is not None
-        terms = replace(self._terms, device=str(self._device), detail=False)
+        settings = replace(self._settings, device=str(self._device), detail=False)
         index = self._device.index
         most = machine if self._on_host() else self._less_margin(cuda.capacity(index))
-        if terms.extra is not None:
+        if settings.extra is not None:
             if not self._on_host():
-                terms.extra = min(terms.extra, max(most - self._level(), 0))
-            return terms
-        limit = most if terms.limit is None else terms.limit
+                settings.extra = min(settings.extra, max(most - self._level(), 0))
+            return settings
+        limit = most if settings.limit is None else settings.limit
         if isinstance(limit, Share):
             limit = limit.of(host.total() if self._on_host() else cuda.total(index))
-        if terms.limit is not None and n > 1:
+        if settings.limit is not None and n > 1:
             limit = self._less_margin(limit)
-        return replace(terms, limit=min(limit, most))
+        return replace(settings, limit=min(limit, most))
 
     def _less_margin(self, limit: int) -> int:
         return max(limit - max(int((limit - self._held) * _MARGIN), _LEAST_MARGIN), 0)
 
     @contextmanager
-    def _block(self, terms: Terms, evicts: bool, machine: int) -> Iterator[session.Block]:
+    def _block(self, settings: Settings, evicts: bool, machine: int) -> Iterator[session.Block]:
         """A block whose ceiling is a wall."""
-        block = session.current().open(terms)
+        block = session.current().open(settings)
         with _closing(block):
             (own, *others), device = block.account.ceilings, block.engine.device
             gauge = _Untrimmed() if own.gauge.counts_pages and not evicts else own.gauge
             self._walls = [Wall(gauge, own.size, evicts)]
             if device == targets.CPU:
-                if terms.extra is not None:
+                if settings.extra is not None:
                     self._walls.append(Wall(_Untrimmed(), machine, evicts=False))
                 self._walls[-1].on_admit = lambda nbytes: self._allow(nbytes + _FOR_CODE)
                 others = others if evicts else []
@@ -236,7 +241,7 @@ class Trials:
         return host.resident() if self._on_host() else torch.cuda.memory_allocated(self._device)
 
     def _grain(self) -> float:
-        return 0.0 if self._on_host() and self._terms.extra is not None else _GRAIN
+        return 0.0 if self._on_host() and self._settings.extra is not None else _GRAIN
 
 
 @contextmanager

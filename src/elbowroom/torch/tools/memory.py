@@ -24,8 +24,9 @@ from elbowroom.devices.adapters import (
     viewing,
 )
 from elbowroom.report.readings import Allocator
-from elbowroom.torch import meter, private
+from elbowroom.torch import private
 from elbowroom.torch.private import STORAGE, TensorBase
+from elbowroom.torch.tools import meter
 
 _grad, _grad_fn = TensorBase.grad.__get__, TensorBase.grad_fn.__get__
 _requires_grad, _retains_grad = TensorBase.requires_grad.__get__, TensorBase.retains_grad.__get__

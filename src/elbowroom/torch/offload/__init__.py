@@ -9,33 +9,33 @@ from weakref import WeakValueDictionary
 import torch
 
 from elbowroom.core.errors import BadValue
+from elbowroom.core.settings import Settings
 from elbowroom.devices import disks
-from elbowroom.planning.terms import Terms
-from elbowroom.torch.tiers.base import MeasuredTier
-from elbowroom.torch.tiers.disk import Disk
-from elbowroom.torch.tiers.pinned import Pinned
+from elbowroom.torch.offload.base import MeasuredTier
+from elbowroom.torch.offload.disk import Disk
+from elbowroom.torch.offload.pinned import Pinned
 
 _tiers: WeakValueDictionary[tuple[object, ...], MeasuredTier] = WeakValueDictionary()
-"""Budgets with the same terms share one. It lasts for as long as they and their graphs do."""
+"""Budgets with the same settings share one. It lasts for as long as they and their graphs do."""
 
 
-def tier_for(terms: Terms, device: torch.device) -> MeasuredTier:
-    key = terms.offload, terms.offload_limit, device, os.getpid()
+def tier_for(settings: Settings, device: torch.device) -> MeasuredTier:
+    key = settings.offload, settings.offload_limit, device, os.getpid()
     if (tier := _tiers.get(key)) is not None:
         return tier
-    if isinstance(folder := terms.offload, Path):
+    if isinstance(folder := settings.offload, Path):
         if device.type == "cpu" and disks.is_in_memory(folder):
             raise BadValue(
                 f"the folder {str(folder)!r} is kept in memory (tmpfs), so parking there would "
                 "free nothing on a CPU. Give offload a folder on a disk."
             )
-        tier = Disk(folder, device, terms.offload_limit)
+        tier = Disk(folder, device, settings.offload_limit)
     elif device.type == "cpu":
         raise BadValue(
             'offload="host" is for a GPU, and this block computes on the CPU, whose tensors are in '
             "host memory already. Give offload a folder on a disk."
         )
     else:
-        tier = Pinned(device, terms.offload_limit)
+        tier = Pinned(device, settings.offload_limit)
     _tiers[key] = tier
     return tier

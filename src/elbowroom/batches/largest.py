@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from numbers import Integral
 
+from elbowroom.batches.search import search
 from elbowroom.budgets import Budget
 from elbowroom.core.errors import BadType, BadValue
 from elbowroom.core.frameworks import disabled, require_torch
 from elbowroom.core.guards import profiling
-from elbowroom.planning.sizing import search
-from elbowroom.planning.terms import Terms
+from elbowroom.core.settings import Settings
 
 
 def largest_batch(
@@ -48,16 +48,16 @@ def largest_batch(
         at_most = int(at_most)
     require_torch()
     from elbowroom.torch import session
-    from elbowroom.torch.rewinding import Start
-    from elbowroom.torch.trials import Trials
+    from elbowroom.torch.tools.rewinding import Start
+    from elbowroom.torch.tools.trials import Trials
 
     if session.current().blocks:
         raise BadValue(
             "largest_batch enters the budget itself: call it outside any budget, and with dtr off."
         )
     start = Start()
-    terms = Terms() if fit is None else fit._terms
-    trials = Trials(make_step, terms, fit is not None and not disabled(), start)
+    settings = Settings() if fit is None else fit._settings
+    trials = Trials(make_step, settings, fit is not None and not disabled(), start)
     try:
         with profiling(True), start.restored_after():
             found = search(trials.run, at_most)

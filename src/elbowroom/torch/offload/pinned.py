@@ -15,12 +15,13 @@ from torch import UntypedStorage
 
 from elbowroom.devices import host
 from elbowroom.devices.disks import BLOCK
-from elbowroom.planning.tiers import Parcel, Speed
+from elbowroom.planning.tiers import OffloadedCopy
+from elbowroom.planning.trace import Speed
 from elbowroom.torch import private
 from elbowroom.torch.layouts import bytes_of
-from elbowroom.torch.tiers.base import MeasuredTier
-from elbowroom.torch.tiers.pace import between, finished, mark
-from elbowroom.torch.tiers.space import Extent
+from elbowroom.torch.offload.base import MeasuredTier
+from elbowroom.torch.offload.pace import between, finished, mark
+from elbowroom.torch.offload.space import Extent
 
 _SLAB = 64 << 20
 """A power of two, to which PyTorch would round it up."""
@@ -88,8 +89,8 @@ class Pinned(MeasuredTier):
             return False
         return True
 
-    def start(self, storage: UntypedStorage, extent: Extent) -> Parcel:
-        return _Lodged(self, extent, storage)
+    def start(self, storage: UntypedStorage, extent: Extent) -> OffloadedCopy:
+        return _PinnedCopy(self, extent, storage)
 
     def copy(self, storage: UntypedStorage, extent: Extent, writes: bool) -> Any:
         """Returns the event of its end."""
@@ -114,7 +115,7 @@ class Pinned(MeasuredTier):
             stream.wait_event(end)
 
 
-class _Lodged(Parcel):
+class _PinnedCopy(OffloadedCopy):
     def __init__(self, pinned: Pinned, extent: Extent, storage: UntypedStorage) -> None:
         self._pinned, self._extent = pinned, extent
         self._copying: tuple[UntypedStorage, torch.cuda.Stream, Any] | None = None

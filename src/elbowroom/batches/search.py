@@ -12,11 +12,10 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from math import inf, isqrt
-from typing import NamedTuple
 
 from elbowroom.core.errors import BadValue
+from elbowroom.core.trials import Trial
 
 RUNS = 8
 _FIRST = 2
@@ -31,31 +30,6 @@ _FIRST_APPROACH, _APPROACH, _LAST_APPROACH = 0.6, 0.9, 0.97
 _DOUBT = 0.03
 _FLAT_FROM = 512
 _MOST = 1 << 48
-
-
-class Demand(NamedTuple):
-    """What a run asked of one ceiling."""
-
-    levels: list[int]
-    """The bytes needed up to each operator."""
-    room: int
-    """The level at which the ceiling is reached."""
-
-
-@dataclass
-class Trial:
-    """One run. It holds no tensor."""
-
-    n: int
-    fitted: bool
-    final: bool = False
-    """It ran as a real step does, so it needs no confirmation."""
-    demands: list[Demand] = field(default_factory=list)
-    """The budget's first. Empty unless the run was profiled to its end."""
-    missing: int | None = None
-    """The bytes that were lacking where it was refused, if that is known."""
-    grain: float = 0.0
-    """The share of `n` within which the readings cannot tell two batches apart."""
 
 
 Run = Callable[[int, bool], Trial]

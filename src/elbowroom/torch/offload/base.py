@@ -12,9 +12,10 @@ from torch import UntypedStorage
 
 from elbowroom.core.sizes import format_size
 from elbowroom.devices import host
-from elbowroom.planning.tiers import Parcel, Speed, Tier
-from elbowroom.torch.tiers.pace import Pace
-from elbowroom.torch.tiers.space import Extent, Space
+from elbowroom.planning.tiers import OffloadedCopy, Tier
+from elbowroom.planning.trace import Speed
+from elbowroom.torch.offload.pace import Pace
+from elbowroom.torch.offload.space import Extent, Space
 
 _HALF_LIFE = 256 << 20
 _LAUNCH = 1e-4
@@ -85,7 +86,7 @@ class MeasuredTier(Tier):
         """See that there is room up to this offset, or set `problem`."""
 
     @abstractmethod
-    def start(self, storage: UntypedStorage, extent: Extent) -> Parcel: ...
+    def start(self, storage: UntypedStorage, extent: Extent) -> OffloadedCopy: ...
 
     def renew(self) -> None:
         """A step begins, so whatever was wrong may have been mended."""
@@ -103,7 +104,7 @@ class MeasuredTier(Tier):
         measured = Speed(meter.latency, float(meter.write), float(meter.read), *tolls)
         return measured.slowed(1 / self.pace.ratio())
 
-    def send(self, data: UntypedStorage) -> Parcel | None:
+    def send(self, data: UntypedStorage) -> OffloadedCopy | None:
         if not self._is_ready:
             return None
         extent = self.space.take(data.nbytes())

@@ -12,8 +12,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from elbowroom.torch.meter import allocator_peak
 from elbowroom.torch.targets import device_name
+from elbowroom.torch.tools.meter import allocator_peak
 
 _LAYERS, _WIDTH, _HEADS, _VOCABULARY, _LENGTH = 12, 128, 4, 256, 128
 _BATCH = {"cpu": 16, "cuda": 256}

@@ -24,12 +24,12 @@ from xxhash import xxh3_64
 
 from elbowroom.core.errors import CannotRecompute
 from elbowroom.devices.disks import BLOCK, ScratchFile, check_folder
-from elbowroom.planning.tiers import Parcel
+from elbowroom.planning.tiers import OffloadedCopy
 from elbowroom.torch import private
 from elbowroom.torch.layouts import bytes_of
-from elbowroom.torch.tiers.base import MeasuredTier, Meter, Rate
-from elbowroom.torch.tiers.pace import mark
-from elbowroom.torch.tiers.space import Extent, whole_blocks
+from elbowroom.torch.offload.base import MeasuredTier, Meter, Rate
+from elbowroom.torch.offload.pace import mark
+from elbowroom.torch.offload.space import Extent, whole_blocks
 
 _CHUNK = 4 << 20
 _PROBES = 3
@@ -63,7 +63,7 @@ class Transfer:
         return self.result
 
 
-class Porter:
+class _Worker:
     """The thread's own state. It knows nothing of the tier, so that the tier can die."""
 
     def __init__(self, folder: Path, device: torch.device, meter: Meter) -> None:
@@ -144,31 +144,31 @@ class Disk(MeasuredTier):
     def __init__(self, folder: Path, device: torch.device, limit: int | None) -> None:
         super().__init__(f"the folder {str(folder)!r}", device, 1 << 60 if limit is None else limit)
         check_folder(folder)
-        self._porter = porter = Porter(folder, device, self.meter)
+        self._worker = worker = _Worker(folder, device, self.meter)
         self._length = 0
         self._orphan: Transfer | None = None
-        threading.Thread(target=porter.serve, name="elbowroom-disk", daemon=True).start()
-        finalize(self, porter.queue.put, None).atexit = False
+        threading.Thread(target=worker.serve, name="elbowroom-disk", daemon=True).start()
+        finalize(self, worker.queue.put, None).atexit = False
 
     def renew(self) -> None:
-        self._porter.failure = None
+        self._worker.failure = None
         super().renew()
 
     def probe(self) -> None:
         try:
-            self._porter.probe()
+            self._worker.probe()
         except OSError as error:
             self.problem = f"a write failed ({error.strerror})"
 
     def capacity(self) -> int:
         try:
-            return min(self.limit, self._porter.file.capacity())
+            return min(self.limit, self._worker.file.capacity())
         except OSError:  # a network disk has gone, and the next write will say so
             return self.limit
 
     def grow(self, nbytes: int) -> bool:
-        if self._porter.failure is not None:
-            self.problem = self._porter.failure
+        if self._worker.failure is not None:
+            self.problem = self._worker.failure
             return False
         if nbytes > self._length:
             if nbytes > self.capacity():
@@ -177,13 +177,13 @@ class Disk(MeasuredTier):
             self._length = nbytes
         return True
 
-    def start(self, storage: UntypedStorage, extent: Extent) -> Parcel:
-        return _Filed(self, extent, self.submit(storage, extent, writes=True))
+    def start(self, storage: UntypedStorage, extent: Extent) -> OffloadedCopy:
+        return _DiskCopy(self, extent, self.submit(storage, extent, writes=True))
 
     def submit(self, storage: UntypedStorage, extent: Extent, writes: bool) -> Transfer:
         transfer = Transfer(storage, extent.start, writes)
         if self.is_ours:
-            self._porter.queue.put(transfer)
+            self._worker.queue.put(transfer)
         else:
             transfer.end("it belongs to the process that this one was forked from")
         return transfer
@@ -192,7 +192,7 @@ class Disk(MeasuredTier):
         began = perf_counter()
         result = transfer.wait()
         self.waited += perf_counter() - began
-        self.problem = self._porter.failure or self.problem
+        self.problem = self._worker.failure or self.problem
         return result
 
     def drain(self) -> int:
@@ -209,7 +209,7 @@ class Disk(MeasuredTier):
             self._orphan = transfer
 
 
-class _Filed(Parcel):
+class _DiskCopy(OffloadedCopy):
     def __init__(self, disk: Disk, extent: Extent, write: Transfer) -> None:
         self._disk, self._extent, self._write, self._latest = disk, extent, write, write
 

@@ -1,0 +1,1 @@
+"""What the leak tools, compile caches, precision, `verify` and the batch search need of PyTorch."""
