@@ -1,6 +1,6 @@
-"""What parking costs and what it makes fit. Prints Markdown tables.
+"""What offloading costs and what it makes fit. Prints Markdown tables.
 
-speed      each workload with parking forbidden and allowed, in the same bytes. Times are over the
+speed      each workload with offload forbidden and allowed, in the same bytes. Times are over the
            plain step's, and the last column is the median of allowed over forbidden in one round.
            On CUDA the place is pinned host memory, and `save_on_cpu` runs too.
 resident   steps that cannot be recomputed, in 30% of their plain rise in resident size, each in a
@@ -143,7 +143,9 @@ def main(argv=None):
     if args.form:
         return int(not resident(args.workloads[0], args.form, place))
     if args.table == "resident":
-        _print_head("Step", "Plain peak", "Budget", "Resident rise", "Parked", "Time", "Gradients")
+        _print_head(
+            "Step", "Plain peak", "Budget", "Resident rise", "Offloaded", "Time", "Gradients"
+        )
         again = [sys.executable, __file__, "resident"]
         return max(
             subprocess.run([*again, name, "--form", form, "--offload", place]).returncode
@@ -153,7 +155,7 @@ def main(argv=None):
     measure.prepare(args.device)
     torch.set_num_threads(args.threads)
     print(measure.machine(args.device))
-    _print_head("Model, plain step", "Budget", "Forbidden", "Allowed", "Parked", "Ratio")
+    _print_head("Model, plain step", "Budget", "Forbidden", "Allowed", "Offloaded", "Ratio")
     broken = False
     for case in args.workloads or (CASES if args.device == "cpu" else [*WORKLOADS, "compiled"]):
         for cells, held in speed(case, args.device, place, args.rounds, not args.unplanned):

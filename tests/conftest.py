@@ -42,7 +42,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def instant_tier(monkeypatch):
-    """Tiers seem so fast that parking beats every other way to evict. The transfers are real."""
+    """Tiers seem so fast that offloading beats every other way to evict. The transfers are real."""
     from elbowroom.planning.trace import Speed
 
     speed = Speed(1e-9, 1e-15, 1e-15, 1e-9)

@@ -121,7 +121,7 @@ def test_offload_holds_the_resident_size_where_nothing_can_be_recomputed(python,
     ours, peak = done.stdout.split()
     assert ours == plain
     assert int(peak) <= limit
-    assert f"parked in the folder '{folder}'" in done.stderr
+    assert f"offloaded to the folder '{folder}'" in done.stderr
     assert "other threads" not in done.stderr
 
 

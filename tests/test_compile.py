@@ -49,7 +49,7 @@ def test_block_by_block(first):
     assert any(COMPILED in reason for reason in report.kept_bytes)
 
 
-def test_what_compiled_blocks_save_is_parked_also_with_dynamic_shapes(folder):
+def test_what_compiled_blocks_save_is_offloaded_also_with_dynamic_shapes(folder):
     def build():
         model, block = Tower(depth=30), torch.compile(Block(), fullgraph=True, dynamic=True)
         model.forward = lambda: nn.Sequential(*[block] * 30)(model.layers[0](model.x)).sum()

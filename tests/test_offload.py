@@ -1,4 +1,4 @@
-"""Parking in a folder: what it makes fit, what it must leave alone, and when it is chosen."""
+"""Offloading to a folder: what it makes fit, what it must leave alone, and when it is chosen."""
 
 import ctypes
 import pickle
@@ -46,24 +46,24 @@ def test_a_stack_of_raw_kernels_runs_in_a_fraction_of_its_peak(folder):
     report = check(lambda: raw_tower(depth=60), share=0.15, offload=folder)
     assert report.offloaded_bytes == report.evictions * ACTIVATION > 50 * ACTIVATION
     assert (report.recomputed_ops, report.planned_steps) == (0, 1)
-    assert f"parked in the folder {str(folder)!r}, at " in str(report)
+    assert f"offloaded to the folder {str(folder)!r}, at " in str(report)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_results_of_custom_operators_are_parked_beside_what_is_recomputed(folder, device):
+def test_results_of_custom_operators_are_offloaded_beside_what_is_recomputed(folder, device):
     report = check(lambda: Tower(wave, depth=24), share=0.15, device=device, offload=folder)
     assert report.offloaded_bytes > 0
 
 
-def test_without_offload_a_refusal_says_when_parking_would_help():
-    with pytest.raises(er.BudgetExceeded, match=r"Parking would help: .* as offload"):
+def test_without_offload_a_refusal_says_when_offloading_would_help():
+    with pytest.raises(er.BudgetExceeded, match=r"Offloading would help: .* as offload"):
         train(raw_tower(), fit := er.budget(extra=RAW_ROOM))
-    assert "Parking would help" in fit.report.refusal
+    assert "Offloading would help" in fit.report.refusal
     held = []
     for model, room in ((raw_tower(lambda h: held.append(h) or h), RAW_ROOM), (Tower(), 1 << 18)):
         with pytest.raises(er.BudgetExceeded) as caught:
             train(model, er.budget(extra=room))
-        assert "Parking" not in str(caught.value)
+        assert "Offloading" not in str(caught.value)
 
 
 def test_a_graph_is_whole_after_a_refusal_has_looked_at_it():
@@ -71,7 +71,7 @@ def test_a_graph_is_whole_after_a_refusal_has_looked_at_it():
         with scope:
             loss = model()
             if isinstance(scope, er.Budget):
-                with pytest.raises(er.BudgetExceeded, match="Parking would help"):
+                with pytest.raises(er.BudgetExceeded, match="Offloading would help"):
                     torch.empty(20 * ACTIVATION, dtype=torch.uint8)
             loss.backward()
 
@@ -110,12 +110,16 @@ def test_a_plan_whose_tier_lets_it_down_is_made_again_without_it(folder, monkeyp
         return plain_wait(disk, transfer)
 
     monkeypatch.setattr(Disk, "wait_for", wait_for)
-    model, fit, parked = Tower(depth=6), er.budget(extra=12 * ACTIVATION, offload=folder), []
-    while len(parked) < 3 or (parked[-1] and len(parked) < 40) or not fit.report.scripted_steps:
+    model, fit, offloaded = Tower(depth=6), er.budget(extra=12 * ACTIVATION, offload=folder), []
+    while (
+        len(offloaded) < 3
+        or (offloaded[-1] and len(offloaded) < 40)
+        or not fit.report.scripted_steps
+    ):
         model.zero_grad()
         train(model, fit)
-        parked.append(fit.report.offloaded_bytes)
-    assert parked[2] > 0 == parked[-1] < fit.report.recomputed_ops
+        offloaded.append(fit.report.offloaded_bytes)
+    assert offloaded[2] > 0 == offloaded[-1] < fit.report.recomputed_ops
 
 
 @pytest.mark.parametrize("runs", [1, 3])
@@ -123,9 +127,9 @@ def test_tensors_are_sent_ahead_and_fetched_ahead_in_backwards_order(folder, mon
     log = []
 
     def noting(name):
-        def method(parcel, *args):
-            log.append((name, parcel._extent.start))
-            return plain(parcel, *args)
+        def method(copy, *args):
+            log.append((name, copy._extent.start))
+            return plain(copy, *args)
 
         plain = getattr(_DiskCopy, name)
         monkeypatch.setattr(_DiskCopy, name, method)
@@ -143,10 +147,12 @@ def test_tensors_are_sent_ahead_and_fetched_ahead_in_backwards_order(folder, mon
         log.clear()
         model.zero_grad()
         train(model, fit)
-    parked, collected = ([at for kind, at in log if kind == one] for one in ("arrive", "collect"))
-    assert collected == parked[::-1] == [at for kind, at in log if kind == "fetch"]
-    assert len(parked) > 12
-    for at in parked[3:-4]:  # a layer ran meanwhile, or an earlier fetch was collected
+    offloaded, collected = (
+        [at for kind, at in log if kind == one] for one in ("arrive", "collect")
+    )
+    assert collected == offloaded[::-1] == [at for kind, at in log if kind == "fetch"]
+    assert len(offloaded) > 12
+    for at in offloaded[3:-4]:  # a layer ran meanwhile, or an earlier fetch was collected
         assert ("layer", 0) in log[log.index(("send", at)) : log.index(("arrive", at))]
     for at, before in zip(collected[1:], collected, strict=False):
         assert log.index(("fetch", at)) < log.index(("collect", before))
@@ -180,7 +186,7 @@ def test_kinds_of_step(folder, step):
     assert check(raw_tower, step, 0.4, bounded, offload=folder).offloaded_bytes > 0
 
 
-def test_a_later_block_parks_what_an_earlier_one_saved(folder):
+def test_a_later_block_offloads_what_an_earlier_one_saved(folder):
     def step(model, scope):
         with er.budget(extra="1GB"):
             loss = model()
@@ -212,7 +218,7 @@ def test_a_tensor_that_backward_overwrites_is_sent_again(folder):
 
 
 @pytest.mark.parametrize("holder", ["view", "numpy", "storage", "foreign"])
-def test_what_the_program_can_still_write_to_is_not_parked(folder, instant_tier, holder):
+def test_what_the_program_can_still_write_to_is_not_offloaded(folder, instant_tier, holder):
     def step(model, scope):
         with scope:
             saved = foreign(torch.ones(64, 64)) if holder == "foreign" else None
@@ -271,7 +277,7 @@ def foreign(x: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(ARRAYS[-1])
 
 
-def test_a_dropped_graph_frees_its_parcels_without_the_collector(folder):
+def test_a_dropped_graph_frees_its_offloaded_copies_without_the_collector(folder):
     model, fit = raw_tower(), er.budget(extra=RAW_ROOM, offload=folder)
     train(model, fit)
     with collector_off():
@@ -292,7 +298,7 @@ def test_the_example_in_the_docs(examples, folder, monkeypatch, capsys):
     assert capsys.readouterr().out == output
 
 
-def test_a_copy_of_the_budget_parks_too(folder):
+def test_a_copy_of_the_budget_offloads_too(folder):
     train(raw_tower(), fit := er.budget(extra=RAW_ROOM, offload=folder))
     train(raw_tower(), copy := pickle.loads(pickle.dumps(fit)))
     assert copy.report.offloaded_bytes > 0
@@ -306,7 +312,7 @@ def test_the_picture_knows_the_tier(folder):
     assert least < RAW_ROOM
     train(raw_tower(), er.budget(extra=least, offload=folder))
     fit.report.save(folder / "step.html")
-    parked = er.format_size(fit.report.offloaded_bytes)
-    assert f"{parked}</b>parked" in (folder / "step.html").read_text()
+    offloaded = er.format_size(fit.report.offloaded_bytes)
+    assert f"{offloaded}</b>offloaded" in (folder / "step.html").read_text()
     fit.report.save(folder / "step.json")
     assert er.Report.load(folder / "step.json") == fit.report

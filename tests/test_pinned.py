@@ -1,4 +1,4 @@
-"""Parking from a GPU: on made-up streams everywhere, and on a card where there is one."""
+"""Offloading from a GPU: on made-up streams everywhere, and on a card where there is one."""
 
 import weakref
 from contextlib import contextmanager, nullcontext
@@ -115,16 +115,16 @@ def test_a_copy_waits_for_its_producer_and_holds_its_storage_until_it_is_waited_
     tier.renew()
     card.log.clear()
     storage = torch.ones(1000).untyped_storage()
-    alive, parcel = weakref.ref(storage), tier.send(storage)
+    alive, copy = weakref.ref(storage), tier.send(storage)
     del storage
     (wait, copier, producer), _, (_, _, end) = card.log
     assert (wait, producer, end.stream) == ("wait", card.compute, copier)
     assert alive() is not None
     card.current = Stream(card)  # whichever is current, the storage belongs to the first
     if ending == "drop":
-        del parcel
+        del copy
     else:
-        getattr(parcel, ending)()
+        getattr(copy, ending)()
     assert card.log[-1] == ("wait", card.compute, end)
     assert alive() is None
     assert not end.query()
@@ -157,7 +157,9 @@ def test_spent_pinned_memory_means_recompute_and_then_a_refusal(card, instant_ti
             assert_identical(observe(build, train, fit)[1], observe(build, train, nullcontext())[1])
             assert fit.report.recomputed_ops > 0
         else:
-            with pytest.raises(er.BudgetExceeded, match=f"parked in pinned host memory: .*{why}"):
+            with pytest.raises(
+                er.BudgetExceeded, match=f"offloaded to pinned host memory: .*{why}"
+            ):
                 train(build(), fit)
         assert fit.report.offloaded_bytes > 0
 
@@ -172,10 +174,10 @@ def test_a_folder_takes_a_gpus_tensors_through_its_own_stream(card, folder):
     disk = Disk(folder, torch.device("cuda", 0), None)
     disk.renew()
     sent, back = torch.randn((5 << 18) + 1), torch.empty((5 << 18) + 1)
-    parcel = disk.send(sent.untyped_storage())
-    assert parcel.arrive()
-    parcel.fetch(back.untyped_storage())
-    parcel.collect()
+    copy = disk.send(sent.untyped_storage())
+    assert copy.arrive()
+    copy.fetch(back.untyped_storage())
+    copy.collect()
     assert torch.equal(back, sent)
 
 
@@ -190,7 +192,7 @@ def test_on_a_card(place, folder, instant_tier):
 
 
 @needs_cuda
-def test_inductors_buffers_are_parked_on_a_card():
+def test_inductors_buffers_are_offloaded_on_a_card():
     def build():
         block = torch.compile(lambda h: (h @ h[:32]).sin() + h, fullgraph=True)
         return Tower(block, depth=24, rows=1 << 18)

@@ -1,7 +1,7 @@
 """Generated programs, under tight budgets and under constant eviction, against plain PyTorch.
 
 PROGRAMS sets how many are run, and SEED which. `make programs` runs 20,000 on fresh budgets, and
-5,000 on budgets that have a plan. It runs 15,000 more with parking forced on, and with
+5,000 on budgets that have a plan. It runs 15,000 more with offloading forced on, and with
 a tier that has time for some tensors only.
 """
 
@@ -267,12 +267,14 @@ def packing_is_cheap(monkeypatch):
     monkeypatch.setattr("elbowroom.torch.costs.passes", lambda *_: 1e-6)
 
 
-@pytest.fixture(params=["no parking", "all parked", pytest.param("some", marks=pytest.mark.long)])
+@pytest.fixture(
+    params=["no offloading", "all offloaded", pytest.param("some", marks=pytest.mark.long)]
+)
 def offload(request, folder, monkeypatch):
-    if request.param == "no parking":
+    if request.param == "no offloading":
         return {}
     # At the lower speed, the tier has time for one tensor in every three operators or so.
-    per_byte = 1e-15 if request.param == "all parked" else 1e-8
+    per_byte = 1e-15 if request.param == "all offloaded" else 1e-8
     speed = Speed(1e-9, per_byte, per_byte, 1e-9)
     monkeypatch.setattr(MeasuredTier, "speed", lambda _: speed)
     return {"offload": folder}
@@ -280,7 +282,7 @@ def offload(request, folder, monkeypatch):
 
 def test_programs(offload):
     count = int(os.environ.get("PROGRAMS", 160)) // (4 if offload else 1)
-    tally = dict.fromkeys(["programs", "evicted", "parked", "refused", "stopped"], 0)
+    tally = dict.fromkeys(["programs", "evicted", "offloaded", "refused", "stopped"], 0)
     stormy = er.budget(extra="1TB", device="cpu", **offload)
 
     @seed(int(os.environ.get("SEED", 0)))
@@ -303,11 +305,11 @@ def test_programs(offload):
             return
         assert [part for part in plain if ours[part] != plain[part]] == []
         tally["evicted"] += report.evictions > 0
-        tally["parked"] += report.offloaded_bytes > 0
+        tally["offloaded"] += report.offloaded_bytes > 0
 
     run()
     print(tally)
-    assert tally["parked"] > 0.4 * tally["programs"] or not offload
+    assert tally["offloaded"] > 0.4 * tally["programs"] or not offload
     assert tally["evicted"] > 0.6 * tally["programs"]
     assert tally["stopped"] < 0.02 * tally["programs"]
 
@@ -315,7 +317,7 @@ def test_programs(offload):
 def test_programs_on_warmed_budgets(offload):
     """A budget learns one program, and is then given that program with a few changes."""
     count = max(int(os.environ.get("PROGRAMS", 0)) // 4, 80) // (2 if offload else 1)
-    counted = "programs", "scripted", "evicted", "parked", "changed", "refused", "stopped"
+    counted = "programs", "scripted", "evicted", "offloaded", "changed", "refused", "stopped"
     tally = dict.fromkeys(counted, 0)
 
     @seed(int(os.environ.get("SEED", 0)))
@@ -341,7 +343,7 @@ def test_programs_on_warmed_budgets(offload):
                 assert [part for part in plain if ours[part] != plain[part]] == []
             tally["scripted"] += fit.report.scripted_steps
             tally["evicted"] += report.scripted_steps and report.evictions > 0
-            tally["parked"] += report.scripted_steps and report.offloaded_bytes > 0
+            tally["offloaded"] += report.scripted_steps and report.offloaded_bytes > 0
             plain, _ = execute(changed, other_ending or ending, nullcontext)
             ours, _ = execute(changed, other_ending or ending, lambda: fit)
             assert [part for part in plain if ours[part] != plain[part]] == []
@@ -355,6 +357,6 @@ def test_programs_on_warmed_budgets(offload):
     run()
     print(tally)
     assert tally["evicted"] > 0.05 * tally["programs"]  # 15 to 55%, by the seed
-    assert tally["parked"] > 0 or not offload
+    assert tally["offloaded"] > 0 or not offload
     assert tally["changed"] > 0.6 * tally["programs"]
     assert tally["stopped"] < 0.03 * tally["programs"]

@@ -117,7 +117,7 @@ def test_the_second_version_adds_the_tier():
     paths = FIRST_VERSION, FIRST_VERSION.with_stem("report-2")
     first, second = map(er.Report.load, paths)
     assert (first.tier, first.waited_seconds) == (None, 0)
-    assert "parked in the folder '/scratch', at " in str(second)
+    assert "offloaded to the folder '/scratch', at " in str(second)
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,9 @@ def test_when_the_tier_fails_tensors_are_recomputed(kind, folder, instant_tier, 
 def test_and_then_the_refusal_names_the_tier(kind, folder, monkeypatch):
     with trouble(kind, folder, monkeypatch) as settings:
         fit = er.budget(extra=RAW_ROOM, **settings)
-        with pytest.raises(er.BudgetExceeded, match=f"parked in the folder '{folder}': .*{kind}"):
+        with pytest.raises(
+            er.BudgetExceeded, match=f"offloaded to the folder '{folder}': .*{kind}"
+        ):
             train(raw_tower(), fit)
         assert 0 < fit.report.offloaded_bytes <= 4 * ACTIVATION
         assert fit.report.peak_bytes <= RAW_ROOM
@@ -160,7 +162,7 @@ for _ in range(2):
         if not (child := os.fork()):
             held = [os.path.realpath(f"/proc/self/fd/{n}") for n in range(99)]
             os._exit(any(name.startswith(sys.argv[1]) for name in held))
-        print("parked", os.waitpid(child, 0)[1], flush=True)
+        print("offloaded", os.waitpid(child, 0)[1], flush=True)
         input()
         assert torch.equal(torch.autograd.grad(loss, model.layers[0].weight)[0], plain)
 """
@@ -174,11 +176,11 @@ def test_ranks_share_a_folder_and_a_killed_one_leaves_nothing(folder):
         subprocess.Popen(command, cwd=Path(__file__).parent, **pipes) as other,
     ):
         for rank in (one, other):
-            assert rank.stdout.readline() == "parked 0\n"
+            assert rank.stdout.readline() == "offloaded 0\n"
         assert len({open_files(folder, rank.pid)[0].stat().st_ino for rank in (one, other)}) == 2
         for rank in (one, other):
             print(file=rank.stdin, flush=True)
-            assert rank.stdout.readline() == "parked 0\n"
+            assert rank.stdout.readline() == "offloaded 0\n"
         one.kill()
         other.communicate("\n")
     assert (one.returncode, other.returncode) == (-signal.SIGKILL, 0)
@@ -198,7 +200,7 @@ def cached_bytes(file):
 
 
 @pytest.mark.parametrize("direct", [True, False])
-def test_parked_bytes_stay_out_of_the_page_cache(folder, monkeypatch, direct):
+def test_offloaded_bytes_stay_out_of_the_page_cache(folder, monkeypatch, direct):
     if not direct:
         monkeypatch.delattr(os, "O_DIRECT")
     with (fit := er.budget(extra=RAW_ROOM, offload=folder)):
@@ -214,11 +216,11 @@ def test_storages_of_any_size_come_back_whole(folder):
     disk.renew()
     sizes = [1, BLOCK - 1, BLOCK, BLOCK + 1, 4 * MIB, 9 * MIB + 3]
     sent = [torch.randint(256, (size,), dtype=torch.uint8) for size in sizes]
-    parcels = [disk.send(tensor.untyped_storage()) for tensor in sent]
-    assert all(parcel.arrive() for parcel in parcels)
-    for tensor, parcel in zip(sent, parcels, strict=True):
-        parcel.fetch((back := torch.empty_like(tensor)).untyped_storage())
-        parcel.collect()
+    copies = [disk.send(tensor.untyped_storage()) for tensor in sent]
+    assert all(copy.arrive() for copy in copies)
+    for tensor, copy in zip(sent, copies, strict=True):
+        copy.fetch((back := torch.empty_like(tensor)).untyped_storage())
+        copy.collect()
         assert torch.equal(back, tensor)
 
 
@@ -267,7 +269,7 @@ def test_a_folder_as_people_type_it(folder, monkeypatch):
             er.budget(offload=wrong)
     with pytest.raises(TypeError, match='or "host"'):
         er.budget(offload=True)
-    with pytest.raises(er.Error, match="cannot park tensors in '/proc'"):
+    with pytest.raises(er.Error, match="cannot offload tensors to '/proc'"):
         er.budget(offload="/proc")
     monkeypatch.setenv("ELBOWROOM_DISABLE", "1")
     train(Tower(depth=1), er.budget(offload="missing"))

@@ -97,11 +97,11 @@ def budget(
         extra: Instead of `limit`, a ceiling on the tensor bytes that the block adds.
         device: Default: the device that the block computes on.
         min_size: Tensors at or under this size are never evicted.
-        offload: Where tensors may be parked, if that is cheaper than recomputing them or they have
-            no recipe: a folder on a disk, or "host" for a GPU's pinned host memory. They come
+        offload: Where tensors may be offloaded to, if that is cheaper than recomputing them or they
+            have no recipe: a folder on a disk, or "host" for a GPU's pinned host memory. They come
             back at another address, so kernels must take their pointers anew in backward.
-        offload_limit: The most bytes to park. Default: nearly all that the disk has free, or half
-            of the host's free memory, shared among the ranks of this machine.
+        offload_limit: The most bytes to offload. Default: nearly all that the disk has free, or
+            half of the host's free memory, shared among the ranks of this machine.
         detail: Also record modules, source lines and a trace for the report. This slows the step.
     """
     if callable(limit):
@@ -114,7 +114,9 @@ def budget(
     if isinstance(extra, str) and "%" in extra:
         raise BadValue(f"cannot read {extra!r} as a size. Only limit takes a percentage.")
     if offload is None and offload_limit is not None:
-        raise BadValue('offload_limit needs a place to park: give offload a folder, or "host".')
+        raise BadValue(
+            'offload_limit needs a place to offload to: give offload a folder, or "host".'
+        )
     settings = Settings(
         limit=None if limit is None else parse_limit(limit),
         extra=None if extra is None else parse_size(extra),

@@ -1,4 +1,4 @@
-"""Choosing which batches to try, so that a few runs find the largest that fits.
+"""Choosing which batch sizes to try, so that a few runs find the largest that fits.
 
 A profile run gives the least memory that the step needed up to each of its operators. Each of
 those levels is extrapolated by itself, along a parabola through the last three profiles: at a small

@@ -1,4 +1,4 @@
-"""What each type of argument is to a key: an array, a container, a value or an object.
+"""Classifying arguments for cache keys: as an array, a container, a value or an object.
 
 Containers are those of optree, and of JAX and PyTorch once the program has imported them. They are
 opened one level at a time, since the libraries' own tree definitions compare dictionary keys and

@@ -1,4 +1,4 @@
-"""Finding the argument that could not be keyed."""
+"""Finding the argument that cannot be part of a cache key, for the error message."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where entries are kept: on the function that they are for.
+"""Storing cache entries on the function that they belong to.
 
 Python has no table that holds a value for only as long as something else holds the key. In a
 `WeakKeyDictionary`, a result that refers to its function keeps both for ever. So the function owns

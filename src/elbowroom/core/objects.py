@@ -1,4 +1,4 @@
-"""Choosing among all of the process's objects while other threads run.
+"""Finding the process's live objects by type, safely while other threads run.
 
 The collector's list has tuples that another thread is still filling. Reading one crashes, and while
 the list holds one its builder cannot resize it. So the list is made, filtered and dropped within

@@ -1,4 +1,4 @@
-"""What the user asked a block to keep to."""
+"""The settings of a budget: its ceiling, its device and where it may offload."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Folders to park tensors in, and a nameless file whose bytes stay out of the page cache."""
+"""Folders to offload tensors to, and a nameless file whose bytes stay out of the page cache."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ def check_folder(folder: Path) -> None:
     try:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise BadFile(f"cannot park tensors in {str(folder)!r}: {error.strerror}.") from None
+        raise BadFile(f"cannot offload tensors to {str(folder)!r}: {error.strerror}.") from None
 
 
 def is_in_memory(folder: Path) -> bool:
-    """Whether its files would take the very memory that parking is to free."""
+    """Whether its files would take the very memory that offloading is to free."""
     real = folder.resolve()
     mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
     mounts.sort(key=lambda mount: len(mount.mountpoint))

@@ -1,4 +1,4 @@
-"""How much a `cond` should hand to its backward: each branch is planned as a step of its own."""
+"""Choosing what a `cond` saves for backward. Each branch is planned as a step of its own."""
 
 from __future__ import annotations
 

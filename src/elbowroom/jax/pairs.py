@@ -1,4 +1,4 @@
-"""Looking inside `scan`, `cond` and `shard_map`.
+"""Matching each `scan`, `cond` and `shard_map` with its backward, and joining their bodies.
 
 Differentiation makes two nodes of each: one in forward with further outputs, the residuals, and one
 in backward that reads them. Their bodies, end to end, are a step like any other. So a pair can hand

@@ -1,4 +1,4 @@
-"""The plan for one gradient: what its loops and branches hand over, and what it keeps around them.
+"""The plan for one gradient: what is saved inside its loops and branches, and around them.
 
 All loops and branches are given the same share of their plain memory. The share is searched for.
 """

@@ -1,4 +1,4 @@
-"""A traced step, and the same step with each gradient in it planned for some room."""
+"""A traced step, and versions of it whose gradients are planned for a given number of bytes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How much a `shard_map` should hand to its backward: its body is planned as a step of its own."""
+"""Choosing what a `shard_map` saves for backward. Its body is planned as a step of its own."""
 
 from __future__ import annotations
 

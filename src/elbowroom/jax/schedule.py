@@ -1,4 +1,4 @@
-"""Tracing a graph again, with the values that are out rebuilt just before backward needs them.
+"""Tracing a graph again, with evicted values recomputed just before backward needs them.
 
 Left alone, XLA would merge a replay with the first run or move it to the start, and would put off
 the weights' gradients to the end. So each kernel of backward, and the replays before it, read their

@@ -137,7 +137,7 @@ def by_legs(trace: Trace) -> Trace:
             events.append(Op(leg.need, leg.cost, event.other if event else other))
     replayed = [event for event in events if isinstance(event, Op) and event.replay is not None]
     own = {number for op in replayed for number in (*op.made, *dict(op.written).values())}
-    return replace(trace, events=events, parkable=trace.parkable & own)
+    return replace(trace, events=events, offloadable=trace.offloadable & own)
 
 
 class _Held(Data):

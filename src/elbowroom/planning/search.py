@@ -1,4 +1,4 @@
-"""Choosing which saved values to do without, with the whole step in view.
+"""Choosing which saved values to evict, from the trace of a whole step.
 
 The model: a value is kept from forward to its last use, or it is *out*: dropped, rebuilt once when
 it is first needed, and kept from then on. What autograd did not save is always out, unless

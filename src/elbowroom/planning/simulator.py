@@ -161,7 +161,7 @@ class Simulation(ParkingPool):
             self._parks_made.append(Cue(value.number, since, self.tick + 1))
 
     def may_park(self, value: Value) -> bool:
-        return value.number in self.trace.parkable
+        return value.number in self.trace.offloadable
 
     def send_data(self, tier: Tier, value: Value, data: Any) -> Parked | None:
         return Parked(parcel) if (parcel := tier.send(data)) else None

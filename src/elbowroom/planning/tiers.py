@@ -1,4 +1,4 @@
-"""A tier is a place outside the device where bytes can wait. This is all that the pool sees."""
+"""The interface of a tier: a disk or host memory that tensors can be offloaded to."""
 
 from __future__ import annotations
 
@@ -31,9 +31,9 @@ class OffloadedCopy(ABC):
 class Tier(ABC):
     name: str
     problem: str | None = None
-    """Why it could not take the last thing that it was sent, if it could not."""
+    """Why the latest offload failed, if it did."""
     waited = 0.0
-    """The real seconds for which steps have stood still for it, in all."""
+    """The total seconds that steps have waited for its transfers, as measured."""
 
     @abstractmethod
     def speed(self) -> Speed:
@@ -44,7 +44,7 @@ class Tier(ABC):
         """Start to copy a storage out. None if there is no room."""
 
     def drain(self) -> int:
-        """Wait for copies whose parcels were dropped. Returns the bytes that they were holding."""
+        """Wait for transfers whose copies were dropped. Returns the bytes that they held."""
         return 0
 
     def __str__(self) -> str:

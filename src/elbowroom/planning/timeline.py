@@ -1,4 +1,4 @@
-"""A trace rearranged by value and by moment: what is certain to be in memory, and what is a choice.
+"""A trace indexed by value and by time: when each value must be in memory, and when it may go.
 
 A moment is a forward operator, or the kernels that backward runs between two loads or drops.
 """
@@ -28,7 +28,7 @@ class Life:
     """From here on no handle holds it."""
     spare: bool = False
     toll: float | None = None
-    """The cost of parking it, if the tier has time for it."""
+    """The cost of offloading it, if the tier has time for it."""
 
 
 @dataclass(eq=False, slots=True)

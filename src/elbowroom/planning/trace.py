@@ -37,7 +37,7 @@ class Packing(NamedTuple):
 
 
 class Speed(NamedTuple):
-    """A tier makes one transfer at a time, while the step goes on."""
+    """How fast a tier is. It makes one transfer at a time, while the step goes on."""
 
     latency: float
     write: float
@@ -45,7 +45,7 @@ class Speed(NamedTuple):
     """These two are seconds for each byte."""
     launch: float = 0.0
     busy: float = 0.0
-    """What even a hidden transfer takes from the step: these seconds each, and these a byte."""
+    """What a background transfer costs the step: `launch` seconds, plus `busy` for each byte."""
 
     def writing(self, nbytes: int) -> float:
         return self.latency + nbytes * self.write
@@ -129,7 +129,7 @@ class Trace:
     legs: list[Stretch] = field(default_factory=list)
     tier: Speed | None = None
     tier_bytes: int = 1 << 60
-    parkable: set[int] = field(default_factory=set)
+    offloadable: set[int] = field(default_factory=set)
 
     @property
     def cost(self) -> float:

@@ -43,9 +43,9 @@ class Report:
     least_bytes: int | None = None
     """The least budget that would have got past that, where it is known."""
     tier: str | None = None
-    """Where tensors could be parked, and its measured speed."""
+    """The tier that tensors could be offloaded to, and its measured speed."""
     waited_seconds: float = 0.0
-    """How long the block stood still for that tier, as measured."""
+    """How long the block waited for that tier, as measured."""
 
     @cached_property
     def picture(self) -> Picture:
@@ -96,7 +96,7 @@ class Report:
         ]
         if self.offloaded_bytes:
             lines.append(
-                f"  {format_size(self.offloaded_bytes)} parked in {self.tier} "
+                f"  {format_size(self.offloaded_bytes)} offloaded to {self.tier} "
                 f"({self.waited_seconds:.2f} s of waiting)"
             )
         return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])

@@ -272,7 +272,7 @@ class Following(Follower):
             self._cells.tally(cell, TRACED)
         self.tracer.meet(cell.value, cell.nbytes * counted, lasts=cell.parameter)
         if counted and cell.can_move:
-            self.tracer.trace.parkable.add(cell.value.number - self.first)
+            self.tracer.trace.offloadable.add(cell.value.number - self.first)
 
     def _trace_operator(
         self, plan: Forecast, made: Made, written: Written, recipe: Recipe | None

@@ -96,18 +96,19 @@ class Shipper(Replayer):
 
     def remedy(self, breach: Breach) -> str:
         if (tier := self.tier) is not None:
-            return f"No more could be parked in {tier.name}: {tier.problem}." * bool(tier.problem)
+            text = f"No more could be offloaded to {tier.name}: {tier.problem}."
+            return text if tier.problem else ""
         if not breach.exhausted:
             return ""
         place = '"host" or a folder' if self.device.type == "cuda" else "a folder on a disk"
         how = f"Give {place} as offload (--offload for elbowroom run)."
         if breach.hopeless:
-            return f"Parking would help, since a parked tensor needs no replay. {how}"
+            return f"Offloading would help, since an offloaded tensor needs no replay. {how}"
         if (nbytes := self._parkable_bytes()) < max(breach.missing, 1):
             return ""
         return (
-            f"Parking would help: {format_size(nbytes)} of saved tensors cannot be recomputed, and "
-            f"could be moved out. {how}"
+            f"Offloading would help: {format_size(nbytes)} of saved tensors cannot be recomputed, "
+            f"and could be moved out. {how}"
         )
 
     def _parkable_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""The places where a PyTorch step can park tensors: a folder, and pinned host memory."""
+"""The tiers that a PyTorch step can offload tensors to: a folder, and pinned host memory."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def tier_for(settings: Settings, device: torch.device) -> MeasuredTier:
     if isinstance(folder := settings.offload, Path):
         if device.type == "cpu" and disks.is_in_memory(folder):
             raise BadValue(
-                f"the folder {str(folder)!r} is kept in memory (tmpfs), so parking there would "
+                f"the folder {str(folder)!r} is kept in memory (tmpfs), so offloading to it would "
                 "free nothing on a CPU. Give offload a folder on a disk."
             )
         tier = Disk(folder, device, settings.offload_limit)

@@ -1,4 +1,4 @@
-"""What both tiers have: room that is handed out, and a speed that is measured."""
+"""The base class of both tiers: it allocates their space and measures their speed."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Rate:
 
 
 class Meter:
-    """A first probe fills it in, and every transfer corrects it."""
+    """A tier's measured speed. A first probe sets it, and every transfer updates it."""
 
     def __init__(self) -> None:
         self.probed, self.latency = False, 0.0
@@ -89,7 +89,7 @@ class MeasuredTier(Tier):
     def start(self, storage: UntypedStorage, extent: Extent) -> OffloadedCopy: ...
 
     def renew(self) -> None:
-        """A step begins, so whatever was wrong may have been mended."""
+        """Call as a step begins: clears the last error, and probes the tier if need be."""
         self.problem = None
         with self._probing:
             if not self._is_ready:

@@ -1,4 +1,4 @@
-"""Parking in a file. One thread makes the transfers in turn, through one aligned buffer.
+"""Offloading to a file. One thread makes the transfers in turn, through one aligned buffer.
 
 Since they are made in turn, a stretch of the file can be given out again while an abandoned
 transfer to it is still queued.
@@ -36,7 +36,10 @@ _PROBES = 3
 
 
 class Transfer:
-    """It holds its storage weakly. No `Future`: Ctrl-C can leave the lock of one taken for good."""
+    """One write or read of a storage, which it holds weakly.
+
+    It is not a `Future`, because Ctrl-C can leave a future's lock held forever.
+    """
 
     def __init__(self, storage: UntypedStorage, start: int, writes: bool) -> None:
         self.storage, self.nbytes = ref(storage), storage.nbytes()
@@ -64,7 +67,7 @@ class Transfer:
 
 
 class _Worker:
-    """The thread's own state. It knows nothing of the tier, so that the tier can die."""
+    """The thread that makes transfers. It has no reference to the tier, so that can be freed."""
 
     def __init__(self, folder: Path, device: torch.device, meter: Meter) -> None:
         self.file, self._meter = ScratchFile(folder), meter
@@ -97,14 +100,14 @@ class _Worker:
         if transfer.abandoned or (storage := transfer.storage()) is None:
             return "its tensor was gone"
         try:
-            return self._carry(transfer, storage)
+            return self._transfer(transfer, storage)
         except Exception as error:
             problem = str(getattr(error, "strerror", None) or error)
             if transfer.writes:
                 self.failure = f"a write failed ({problem})"
             return problem
 
-    def _carry(self, transfer: Transfer, storage: UntypedStorage) -> int | str:
+    def _transfer(self, transfer: Transfer, storage: UntypedStorage) -> int | str:
         if transfer.ready is not None:
             transfer.ready.synchronize()
         digest, began, worked = xxh3_64(), perf_counter(), thread_time()
@@ -223,8 +226,8 @@ class _DiskCopy(OffloadedCopy):
         if (found := self._disk.wait_for(self._latest)) != self._write.result:
             why = found if isinstance(found, str) else "the bytes are not those that were written"
             raise CannotRecompute(
-                f"a parked tensor could not be read back from {self._disk.name}: {why}. Backward "
-                "has stopped, so clear the gradients and run the step again."
+                f"an offloaded tensor could not be read back from {self._disk.name}: {why}. "
+                "Backward has stopped, so clear the gradients and run the step again."
             )
 
     def stop(self) -> None:

@@ -1,4 +1,4 @@
-"""Parking in pinned host memory. Every copy runs on one side stream, and the host waits for none.
+"""Offloading to pinned host memory. Copies run on one side stream, and the host waits for none.
 
 A copy waits for all that the compute stream had been given before it. Its storage is held until
 the compute stream has been told to wait for the copy, so the allocator cannot give that memory to
@@ -42,7 +42,7 @@ class Pinned(MeasuredTier):
         self._waits: deque[tuple[Any, Any, None]] = deque(maxlen=_MOST_TIMED)
 
     def probe(self) -> None:
-        """Between two buffers of its own, so that what is parked does not matter."""
+        """Between two buffers of its own, so that what is offloaded does not matter."""
         try:
             there = torch.empty(_PROBE, dtype=torch.uint8, device=self.device)
             here = bytes_of(_pin(_PROBE))

@@ -1,4 +1,4 @@
-"""Room in a tier, as stretches of one range of offsets. Low ones are used again first."""
+"""A first-fit allocator of byte ranges in a tier."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from elbowroom.devices.disks import BLOCK
 
 
 class Extent:
-    """A stretch that is free again once this is dropped, on whichever thread."""
+    """A range of bytes that is free again once this object is dropped, on any thread."""
 
     __slots__ = ("_returns", "nbytes", "start")
 

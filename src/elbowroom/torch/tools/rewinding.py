@@ -1,4 +1,4 @@
-"""What trial runs must not leave behind: gradients, generator states and half-made optimizers."""
+"""Undoing a trial run's changes to gradients, random generators and optimizer state."""
 
 from __future__ import annotations
 

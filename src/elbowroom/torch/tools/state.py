@@ -1,4 +1,4 @@
-"""All that a training step can change: saving it, putting it back, and digesting it."""
+"""Saving, restoring and hashing all the state that a training step can change."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Trial runs of a step: each under a copy of the budget, and short of what the machine has."""
+"""Trial runs for the batch search, under a copy of the budget and below the machine's memory."""
 
 from __future__ import annotations
 
@@ -199,7 +199,7 @@ class Trials:
 
     @contextmanager
     def _block(self, settings: Settings, evicts: bool, machine: int) -> Iterator[session.Block]:
-        """A block whose ceiling is a wall."""
+        """A block that remembers a refusal, even if the step catches the error."""
         block = session.current().open(settings)
         with _closing(block):
             (own, *others), device = block.account.ceilings, block.engine.device
