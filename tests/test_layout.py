@@ -3,6 +3,8 @@
 import ast
 import re
 import sys
+from functools import cache
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -10,8 +12,12 @@ import pytest
 import elbowroom as er
 
 SOURCE = Path(er.__file__).parent
-BASE = ["core", "report", "planning", "devices"]
+BASE = ["core", "report", "native", "planning", "devices"]
 FRAMEWORKS = ["torch", "jax", "paddle"]
+FEATURES = "batches budgets compiles discovery leaks precisions switches verification".split()
+FRONT_ENDS = ["__init__", "__main__", "cli", "dtr", "integrations"]
+LAYERS = [*([package] for package in BASE), FRAMEWORKS, FEATURES, FRONT_ENDS]
+LEVELS = {package: level for level, layer in enumerate(LAYERS) for package in layer}
 
 
 def test_import_help_and_making_a_budget_load_no_framework(python):
@@ -73,17 +79,70 @@ def users_of(pattern):
     return [path.relative_to(SOURCE).as_posix() for path in paths]
 
 
-@pytest.mark.parametrize("layer", [*BASE, *FRAMEWORKS, "leaks"])
-def test_imports_go_one_way(layer):
-    below = BASE[: BASE.index(layer)] if layer in BASE else BASE
-    allowed = {f"elbowroom.{name}" for name in (*below, layer)}
-    for path in (SOURCE / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                name = getattr(node, "module", node.names[0].name)
-                package = ".".join(name.split(".")[:2])
-                assert package in allowed or not name.startswith("elbowroom"), path
-                assert name.partition(".")[0] not in set(FRAMEWORKS) - {layer}, path
+def test_imports_form_no_circle():
+    try:
+        TopologicalSorter(imports()).prepare()
+    except CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])), pytrace=False)
+
+
+def test_every_package_has_a_layer():
+    assert set(map(package_of, imports())) == set(LEVELS)
+
+
+def test_packages_import_only_from_lower_layers():
+    def allowed(ours, theirs):
+        if ours in FRAMEWORKS and theirs in FRAMEWORKS:
+            return ours == theirs
+        return LEVELS[theirs] <= LEVELS[ours]
+
+    wrong = [
+        f"{module} imports {name}"
+        for module, names in imports().items()
+        for name in sorted(names & imports().keys())
+        if not allowed(package_of(module), package_of(name))
+    ]
+    assert wrong == []
+
+
+@pytest.mark.parametrize("package", [*BASE, *FRAMEWORKS, "leaks"])
+def test_a_package_imports_no_framework_but_its_own(package):
+    others = set(FRAMEWORKS) - {"torch" if package == "native" else package}
+    wrong = [
+        f"{module} imports {name}"
+        for module, names in imports().items()
+        for name in sorted(names)
+        if package_of(module) == package and name.partition(".")[0] in others
+    ]
+    assert wrong == []
+
+
+def package_of(module):
+    return [*module.split("."), "__init__"][1]
+
+
+@cache
+def imports():
+    """What each module imports: also in functions, for type checks, and by a name in a string."""
+    paths = {
+        ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts): path
+        for path in SOURCE.rglob("*.py")
+    }
+    paths = {module.removesuffix(".__init__"): path for module, path in paths.items()}
+    return {module: set(imported_by(path, paths)) - {module} for module, path in paths.items()}
+
+
+def imported_by(path, modules):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            for alias in node.names:
+                inner = f"{node.module}.{alias.name}"
+                yield inner if inner in modules else node.module
+        elif isinstance(node, ast.Constant) and node.value in modules and "." in node.value:
+            yield node.value
 
 
 def test_every_yes_in_the_support_table_names_a_test():

@@ -28,7 +28,7 @@ _ownerless: set[Table] = set()
 """The tables of owners that take no attributes."""
 
 
-class _DiskCopy(tuple[object, ...]):
+class _StoredKey(tuple[object, ...]):
     """A key that keeps its hash, so that it can be removed after a value in it has changed."""
 
     def __init__(self, key: Key) -> None:
@@ -58,7 +58,7 @@ class Entry:
     def answer_to(self, key: Key) -> None:
         table = self.table()
         if table is not None and key not in table.entries and len(self.keys) < _MOST_SPELLINGS:
-            self.keys.append(key := _DiskCopy(key))
+            self.keys.append(key := _StoredKey(key))
             table.entries[key] = self
 
     def drop(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-NO_LEAKS, PEAK, COMPILES = "elbowroom_no_leaks", "elbowroom_peak", "elbowroom_compiles"
+from elbowroom.integrations.pytest_markers import COMPILES, NO_LEAKS, PEAK
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -13,7 +13,7 @@ import pytest
 
 from elbowroom.core.errors import BadValue
 from elbowroom.core.sizes import Size, format_size, parse_size
-from elbowroom.integrations.pytest import NO_LEAKS, PEAK
+from elbowroom.integrations.pytest_markers import NO_LEAKS, PEAK
 from elbowroom.integrations.pytest_repeats import Repeats, Stopped, has_outcome
 from elbowroom.leaks.finder import check_counts, search
 from elbowroom.leaks.peaks import DRIFT, Peak, peak

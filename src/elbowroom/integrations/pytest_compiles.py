@@ -8,7 +8,7 @@ import pytest
 
 from elbowroom.compiles.watch import Watch, watch_compiles
 from elbowroom.core.errors import BadValue, TooManyCompiles
-from elbowroom.integrations.pytest import COMPILES
+from elbowroom.integrations.pytest_markers import COMPILES
 from elbowroom.integrations.pytest_repeats import has_outcome
 
 

@@ -6,7 +6,6 @@ All loops and branches are given the same share of their plain memory. The share
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 
 from elbowroom.jax.branches import BranchPlanner
@@ -15,19 +14,12 @@ from elbowroom.jax.graph import Graph, Node, needed, total
 from elbowroom.jax.loops import LoopPlanner
 from elbowroom.jax.pairs import Pair, find_pairs
 from elbowroom.jax.regions import RegionPlanner
-from elbowroom.jax.schedule import Schedule
+from elbowroom.jax.schedule import Plan, Schedule
 
 _TRIFLE = 0.002
 """A loop or branch that hands over less than this share of the peak is left as it is."""
 _HALVINGS = 8
 _INNER_SHARES = 1.0, 0.5, 0.0
-
-
-@dataclass(frozen=True)
-class Plan:
-    schedule: Schedule
-    estimate: int
-    is_plain: bool
 
 
 class Planner:
@@ -58,6 +50,10 @@ class Planner:
         chooser = self.variant(None)
         choice = chooser.within(chooser.least.peak)
         return Plan(Schedule(chooser.flow, choice.out), choice.peak, False)
+
+    def for_share(self, share: float | None) -> Plan:
+        """The plan for this share of the plain peak. With no share, the layerwise one."""
+        return self.layerwise if share is None else self.within(share * self.plain.plain.peak)
 
     def variants(self) -> list[Chooser]:
         return [*map(self.variant, _INNER_SHARES if self._pairs else [1.0])]

@@ -15,8 +15,9 @@ from elbowroom.core.settings import Settings
 from elbowroom.jax import private
 from elbowroom.jax.graph import Value, Work, bound, total
 from elbowroom.jax.marker import GRADIENT, MARK
-from elbowroom.jax.planner import Plan, Planner
+from elbowroom.jax.planner import Planner
 from elbowroom.jax.reading import graph_of, jaxprs_in
+from elbowroom.jax.schedule import Plan
 from elbowroom.jax.turns import in_turn
 
 

@@ -5,36 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import jax
 
 from elbowroom.jax import private
 from elbowroom.jax.graph import Graph, Node, Value, bound, read, total
 from elbowroom.jax.pairs import Joined, Pair, origins
-from elbowroom.jax.schedule import tie
+from elbowroom.jax.schedule import Plan, tie
 
-if TYPE_CHECKING:
-    from elbowroom.jax.planner import Planner
+
+class BodyPlanner(Protocol):
+    def for_share(self, share: float | None) -> Plan: ...
 
 
 class RegionPlanner:
-    def __init__(self, pair: Pair, planner_of: Callable[[Graph], Planner]) -> None:
+    def __init__(self, pair: Pair, planner_of: Callable[[Graph], BodyPlanner]) -> None:
         assert pair.forward.region
         assert pair.backward.region
         self.pair, self._ahead, self._back = pair, pair.forward.region, pair.backward.region
         self._joined, self._planner_of = Joined(pair), planner_of
 
     @cached_property
-    def _planner(self) -> Planner:
+    def _planner(self) -> BodyPlanner:
         return self._planner_of(self._joined.graph)
 
     def rewritten(self, share: float | None) -> tuple[Node, Node]:
         pair, joined, ahead, back = self.pair, self._joined, self._ahead, self._back
-        planner = self._planner
-        plan = (
-            planner.layerwise if share is None else planner.within(share * planner.plain.plain.peak)
-        )
+        plan = self._planner.for_share(share)
         schedule = plan.schedule
         # Each shard's value goes into a row of one array.
         handed = joined.handed_over(schedule.kept)

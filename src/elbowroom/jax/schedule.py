@@ -148,6 +148,13 @@ class Schedule:
         return maker is not None and (maker.kind is Kind.VIEW or value in self._out)
 
 
+@dataclass(frozen=True)
+class Plan:
+    schedule: Schedule
+    estimate: int
+    is_plain: bool
+
+
 def tie(env: Env, values: list[Value]) -> None:
     """None of these can be read until all are made."""
     # In `shard_map`, one barrier would make all that it is given vary over the same axes.

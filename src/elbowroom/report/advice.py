@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from elbowroom.core.sizes import format_at_least, format_size
+from elbowroom.report.data import ReportData
 from elbowroom.report.picture import Picture
 from elbowroom.report.reasons import Reason
-from elbowroom.report.record import Report
 
 REMEDIES: dict[str, str] = {
     Reason.IN_USE: "Drop references that outlive their use: cached keys and values, hidden states "
@@ -43,7 +43,7 @@ _LARGE_SHARE, _SMALL_SHARE = 0.25, 0.05
 _DEAR = 0.2
 
 
-def advise(report: Report) -> list[str]:
+def advise(report: ReportData) -> list[str]:
     picture = report.picture
     if report.device is None:
         return []
@@ -53,7 +53,7 @@ def advise(report: Report) -> list[str]:
     return [*_move_budget(report), *(_shrink(picture) if dear else ())]
 
 
-def _raise_budget(report: Report) -> Iterator[str]:
+def _raise_budget(report: ReportData) -> Iterator[str]:
     if report.least_bytes is not None:
         yield (
             f"Raise the budget to at least {format_at_least(report.least_bytes)}, if the device "
@@ -61,7 +61,7 @@ def _raise_budget(report: Report) -> Iterator[str]:
         )
 
 
-def _move_budget(report: Report) -> Iterator[str]:
+def _move_budget(report: ReportData) -> Iterator[str]:
     if frontier := report.picture.frontier:
         least, roomy = frontier[0], frontier[-1]
         if least.budget_bytes < min(report.budget_bytes, roomy.budget_bytes):

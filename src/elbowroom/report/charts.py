@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter
 
 from elbowroom.core.sizes import format_at_least
+from elbowroom.report.data import ReportData
 from elbowroom.report.picture import Phase, Sample
-from elbowroom.report.record import Report
 
 LEFT, RIGHT = 0.07, 0.99
 """The edges of the plot, as shares of the picture's width."""
@@ -66,15 +66,15 @@ def spans(phases: tuple[Phase, ...]) -> list[Span]:
     return found
 
 
-def memory(report: Report) -> str:
+def memory(report: ReportData) -> str:
     return _svg(3.9, lambda axes: _draw_memory(axes, report))
 
 
-def frontier(report: Report) -> str:
+def frontier(report: ReportData) -> str:
     return _svg(2.9, lambda axes: _draw_frontier(axes, report))
 
 
-def _draw_memory(axes: Axes, report: Report) -> None:
+def _draw_memory(axes: Axes, report: ReportData) -> None:
     picture = report.picture
     parts = spans(picture.phases)
     top = max([report.least_bytes or 1, *(max(p.sample.total, p.sample.plain) for p in parts)])
@@ -125,7 +125,7 @@ def _name_phases(axes: Axes, parts: list[Span]) -> None:
     axes.tick_params(axis="x", length=0)
 
 
-def _draw_frontier(axes: Axes, report: Report) -> None:
+def _draw_frontier(axes: Axes, report: ReportData) -> None:
     points = report.picture.frontier
     least, most = points[0].budget_bytes, points[-1].budget_bytes
     unit, name = _unit(most)

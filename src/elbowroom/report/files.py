@@ -11,22 +11,23 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from secrets import token_hex
-from typing import Any
+from typing import Any, TypeVar
 
 from elbowroom.core.errors import BadFile, BadType, BadValue, MissingFramework
+from elbowroom.report.data import ReportData
 from elbowroom.report.picture import Picture
-from elbowroom.report.record import Report
 
 FORMAT, VERSION = "elbowroom-report", 2
 _ADDED_IN_2 = {"tier": None, "waited_seconds": 0.0}
 _PAGES = (".html", ".htm")
 _MOST_BYTES = 64 << 20
 _LARGEST_NUMBER = 1 << 120
+_R = TypeVar("_R", bound=ReportData)
 
 
 @dataclass
 class _Stored:
-    report: Report
+    report: ReportData
     picture: Picture
 
 
@@ -42,7 +43,7 @@ def check(name: str | os.PathLike[str]) -> Path:
     return path
 
 
-def save(report: Report, name: str | os.PathLike[str]) -> None:
+def save(report: ReportData, name: str | os.PathLike[str]) -> None:
     """A file that is there already is replaced only by a whole report."""
     path = check(name)
     if path.suffix.lower() in _PAGES:
@@ -55,7 +56,7 @@ def save(report: Report, name: str | os.PathLike[str]) -> None:
         draft.replace(os.path.realpath(path))
 
 
-def html(report: Report, whole: bool) -> str:
+def html(report: ReportData, whole: bool) -> str:
     """Not `whole`: a fragment for a notebook."""
     _require_libraries()
     from elbowroom.report.page import render
@@ -63,7 +64,7 @@ def html(report: Report, whole: bool) -> str:
     return render(report, whole).encode(errors="backslashreplace").decode()
 
 
-def load(name: str | os.PathLike[str]) -> Report:
+def load(name: str | os.PathLike[str], kind: type[_R]) -> _R:
     import msgspec
 
     path = _path(name)
@@ -83,15 +84,16 @@ def load(name: str | os.PathLike[str]) -> Report:
         if found["version"] == 1 and isinstance(found.get("report"), dict):
             found["report"] |= _ADDED_IN_2
         stored = msgspec.convert(found, _Stored)
-        for key, record in (("report", Report), ("picture", Picture)):
+        for key, record in (("report", ReportData), ("picture", Picture)):
             if missing := [one.name for one in fields(record) if one.name not in found[key]]:
                 raise ValueError(f"`$.{key}` has no `{missing[0]}`")
     except BadValue:
         raise
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise BadValue(f"the report {str(path)!r} is damaged: {error}.") from None
-    vars(stored.report)["picture"] = stored.picture
-    return stored.report
+    report = kind(**vars(stored.report))
+    vars(report)["picture"] = stored.picture
+    return report
 
 
 def _check_header(found: Any, path: Path) -> None:

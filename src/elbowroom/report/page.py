@@ -10,9 +10,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from elbowroom.core.sizes import format_at_least, format_size
 from elbowroom.report import charts
 from elbowroom.report.advice import REMEDIES, advise
+from elbowroom.report.data import ReportData
 from elbowroom.report.picture import Picture
 from elbowroom.report.reasons import Reason
-from elbowroom.report.record import Report
 from elbowroom.report.rows import alike, merged, stacks
 
 _TIPS = 150
@@ -25,7 +25,7 @@ class Tip(NamedTuple):
     span: charts.Span
 
 
-def render(report: Report, whole: bool) -> str:
+def render(report: ReportData, whole: bool) -> str:
     picture = report.picture
     spans, sites = charts.spans(picture.phases), picture.sites
     names = stacks([site.module for site in sites])
@@ -65,7 +65,7 @@ def _tips(spans: list[charts.Span]) -> list[Tip]:
     return tips
 
 
-def _reasons(report: Report, picture: Picture) -> list[tuple[str, int]]:
+def _reasons(report: ReportData, picture: Picture) -> list[tuple[str, int]]:
     totals = picture.pinned_bytes or report.kept_bytes
     rows = [(reason, nbytes) for reason, nbytes in totals.items() if reason != Reason.ROOM]
     return sorted(rows, key=lambda row: -row[1])

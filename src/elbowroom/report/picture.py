@@ -1,6 +1,6 @@
 """The picture of one step: plain records, which are also the JSON form.
 
-A change to a field here, or in `Report`, needs a new format version in `files`.
+A change to a field here, or in `ReportData`, needs a new format version in `files`.
 """
 
 from __future__ import annotations

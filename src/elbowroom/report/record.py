@@ -2,106 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from os import PathLike
-from typing import Self
 
 from elbowroom.core.errors import MissingFramework
-from elbowroom.core.sizes import format_size
-from elbowroom.report.picture import Picture
+from elbowroom.report import files
+from elbowroom.report.data import ReportData
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(ReportData):
     """What a block did. It holds no tensor."""
-
-    device: str | None = None
-    """None if no block has run."""
-    measure: str = ""
-    """What `budget_bytes` and `peak_bytes` count."""
-    budget_bytes: int = 0
-    peak_bytes: int = 0
-    evictions: int = 0
-    recomputed_ops: int = 0
-    offloaded_bytes: int = 0
-    recompute_share: float = 0.0
-    """The modelled share of operator time that went to recomputation."""
-    kept_bytes: dict[str, int] = field(default_factory=dict)
-    """The block's tensors in memory as backward began, by the reason each was there."""
-    notes: tuple[str, ...] = ()
-    """Parts of the block that ran unmanaged."""
-    packed_bytes: int = 0
-    """The size of the evicted tensors that were kept in a smaller form."""
-    planned_steps: int = 0
-    """Steps that were recognised, and followed a plan."""
-    scripted_steps: int = 0
-    """Of those, the steps that ran by a script from start to end, with the least bookkeeping."""
-    refusal: str | None = None
-    """What did not fit, if the block's last step was refused."""
-    least_bytes: int | None = None
-    """The least budget that would have got past that, where it is known."""
-    tier: str | None = None
-    """The tier that tensors could be offloaded to, and its measured speed."""
-    waited_seconds: float = 0.0
-    """How long the block waited for that tier, as measured."""
-
-    @cached_property
-    def picture(self) -> Picture:
-        """The block's heaviest step, or the one that was refused. It is worked out on first use."""
-        draw: Callable[[], Picture] = vars(self).get("_draw", Picture)
-        return draw()
-
-    def drawn_by(self, draw: Callable[[], Picture]) -> Self:
-        vars(self)["_draw"] = draw
-        return self
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a page (`.html`) that needs no network, or the data (`.json`) for `load`."""
-        from elbowroom.report import files
-
         files.save(self, path)
 
     @staticmethod
     def load(path: str | PathLike[str]) -> Report:
         """Read a report that was saved as `.json`, by this release or an earlier one."""
-        from elbowroom.report import files
-
-        return files.load(path)
+        return files.load(path, Report)
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         """For notebooks."""
-        from elbowroom.report import files
-
         try:
             return {"text/plain": str(self), "text/html": files.html(self, whole=False)}
         except MissingFramework as error:
             return {"text/plain": f"{self}\n{error}"}
-
-    def __str__(self) -> str:
-        if not self.kept_bytes:
-            return self.summary()
-        return "\n".join([self.summary(), "  kept in memory:", *by_reason(self.kept_bytes)])
-
-    def summary(self) -> str:
-        """The printed report, without the table of what was kept."""
-        if self.device is None:
-            return "elbowroom: nothing has run under this budget"
-        lines = [
-            f"elbowroom: peak {format_size(self.peak_bytes)} of {format_size(self.budget_bytes)} "
-            f"({self.measure}, {self.device})",
-            f"  {self.evictions:,} evictions, {self.recomputed_ops:,} operators recomputed "
-            f"(about {self.recompute_share:.0%} of the time)",
-        ]
-        if self.offloaded_bytes:
-            lines.append(
-                f"  {format_size(self.offloaded_bytes)} offloaded to {self.tier} "
-                f"({self.waited_seconds:.2f} s of waiting)"
-            )
-        return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])
-
-
-def by_reason(kept: dict[str, int]) -> list[str]:
-    rows = sorted(kept.items(), key=lambda row: -row[1])
-    return [f"  {format_size(nbytes):>12}  {reason}" for reason, nbytes in rows]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from heapq import nlargest
 
 from elbowroom.core.sizes import format_at_least, format_size
+from elbowroom.report.data import by_reason
 from elbowroom.report.picture import Pinned
 from elbowroom.report.places import NOWHERE, Place
-from elbowroom.report.record import by_reason
 
 _LISTED = 6
 _MOST_PINNED = 500

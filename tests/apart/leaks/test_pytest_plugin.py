@@ -112,7 +112,8 @@ def test_unused_it_loads_nothing_and_adds_no_hook_to_a_test(pytester, run):
 
         def test_plain(pytestconfig):
             ours = {name for name in sys.modules if name.startswith(("elbowroom", "torch"))}
-            assert ours == {"elbowroom", "elbowroom.integrations", "elbowroom.integrations.pytest"}
+            plugin = {"elbowroom.integrations.pytest", "elbowroom.integrations.pytest_markers"}
+            assert ours == {"elbowroom", "elbowroom.integrations", *plugin}
             hooks = pytestconfig.hook.pytest_runtest_call.get_hookimpls()
             assert not [hook for hook in hooks if "elbowroom" in hook.plugin_name]
         """
