@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import sys
 from dataclasses import replace
@@ -14,6 +15,7 @@ from playwright.sync_api import sync_playwright
 from support import ACTIVATION, Tower, train
 
 import elbowroom as er
+from elbowroom.report.files import VERSION
 from elbowroom.report.picture import Picture, Site
 
 HOSTILE = '</script><b>"$\\frac{{$ {{ 7 * 7 }} é'
@@ -107,10 +109,22 @@ def test_a_report_of_the_first_version_opens_however_an_editor_saved_it(encoding
     (tmp_path / "step.json").write_bytes(text.encode(encoding))
     loaded = er.Report.load(tmp_path / "step.json")
     assert loaded.evictions == sum(site.evictions for site in loaded.picture.sites) > 0
+    assert loaded == er.Report.load(FIRST_VERSION)
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_every_version_opens_whole(version, tmp_path):
+    path = FIRST_VERSION.with_stem(f"report-{version}")
+    stored, loaded = json.loads(path.read_text()), er.Report.load(path)
+    assert (stored["version"], type(loaded)) == (version, er.Report)
     loaded.save(tmp_path / "again.json")
     again = json.loads((tmp_path / "again.json").read_text())
-    for key in ("report", "picture"):
-        assert again[key] | stored[key] == again[key]
+    assert again["picture"] == stored["picture"]
+    assert stored["report"].keys() - again["report"].keys() <= {"scripted_steps"}
+    stored["report"].pop("scripted_steps", None)
+    assert again["report"] | stored["report"] == again["report"]
+    copy = pickle.loads(pickle.dumps(loaded))
+    assert (copy, copy.picture) == (loaded, loaded.picture)
 
 
 def test_the_second_version_adds_the_tier():
@@ -118,6 +132,14 @@ def test_the_second_version_adds_the_tier():
     first, second = map(er.Report.load, paths)
     assert (first.tier, first.waited_seconds) == (None, 0)
     assert "offloaded to the folder '/scratch', at " in str(second)
+
+
+def test_the_third_version_drops_scripted_steps(tmp_path):
+    second, third = (FIRST_VERSION.with_stem(f"report-{version}") for version in (2, 3))
+    assert "scripted_steps" in second.read_text()
+    er.Report.load(second).save(tmp_path / "step.json")
+    assert json.loads((tmp_path / "step.json").read_text()) == json.loads(third.read_text())
+    assert "scripted_steps" not in third.read_text()
 
 
 @pytest.mark.parametrize(

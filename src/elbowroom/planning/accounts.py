@@ -312,7 +312,6 @@ class Account:
             notes=tuple(notes),
             packed_bytes=self.packed_bytes,
             planned_steps=self.planned_steps,
-            scripted_steps=self.scripted_steps,
             refusal=refused.problem if refused else None,
             least_bytes=refused.least if refused else None,
             tier=str(self.tier) if self.tier else None,

@@ -34,8 +34,6 @@ class ReportData:
     """The size of the evicted tensors that were kept in a smaller form."""
     planned_steps: int = 0
     """Steps that were recognised, and followed a plan."""
-    scripted_steps: int = 0
-    """Of those, the steps that ran by a script from start to end, with the least bookkeeping."""
     refusal: str | None = None
     """What did not fit, if the block's last step was refused."""
     least_bytes: int | None = None

@@ -17,8 +17,7 @@ from elbowroom.core.errors import BadFile, BadType, BadValue, MissingFramework
 from elbowroom.report.data import ReportData
 from elbowroom.report.picture import Picture
 
-FORMAT, VERSION = "elbowroom-report", 2
-_ADDED_IN_2 = {"tier": None, "waited_seconds": 0.0}
+FORMAT, VERSION = "elbowroom-report", 3
 _PAGES = (".html", ".htm")
 _MOST_BYTES = 64 << 20
 _LARGEST_NUMBER = 1 << 120
@@ -81,8 +80,8 @@ def load(name: str | os.PathLike[str], kind: type[_R]) -> _R:
         whole, real = partial(_number, int), partial(_number, float)
         found = json.loads(data, parse_int=whole, parse_float=real, parse_constant=real)
         _check_header(found, path)
-        if found["version"] == 1 and isinstance(found.get("report"), dict):
-            found["report"] |= _ADDED_IN_2
+        if isinstance(found.get("report"), dict):
+            _migrate(found["report"], found["version"])
         stored = msgspec.convert(found, _Stored)
         for key, record in (("report", ReportData), ("picture", Picture)):
             if missing := [one.name for one in fields(record) if one.name not in found[key]]:
@@ -106,6 +105,14 @@ def _check_header(found: Any, path: Path) -> None:
             f"the report {str(path)!r} has format version {version}, and this release reads up to "
             f"{VERSION}. Upgrade elbowroom to open it."
         )
+
+
+def _migrate(report: dict[str, Any], version: int) -> None:
+    """Bring the fields of an earlier version up to `VERSION`."""
+    if version < 2:
+        report.update(tier=None, waited_seconds=0.0)
+    if version < 3:
+        report.pop("scripted_steps", None)
 
 
 def _number(kind: type[int | float], text: str) -> int | float:
