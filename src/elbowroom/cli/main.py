@@ -71,10 +71,10 @@ def _parser() -> argparse.ArgumentParser:
     runner.add_argument(
         "--offload",
         metavar="PLACE",
-        help="park tensors in this folder, or with 'host' in a GPU's pinned host memory, where "
+        help="offload tensors to this folder, or with 'host' to a GPU's pinned host memory, where "
         "they cannot be recomputed or that is dearer",
     )
-    runner.add_argument("--offload-limit", metavar="SIZE", help="the most bytes to park")
+    runner.add_argument("--offload-limit", metavar="SIZE", help="the most bytes to offload")
     runner.add_argument(
         "--report",
         metavar="FILE",
