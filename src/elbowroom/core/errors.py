@@ -48,5 +48,9 @@ class MissingFramework(Error, ImportError):
     """The framework that a call needs is not installed, or is too old."""
 
 
+class CannotBuild(Error, RuntimeError):
+    """The native engine cannot be compiled or loaded for this torch and Python."""
+
+
 class ThresholdWarning(UserWarning):
     """Eviction could not keep the process under `dtr.eviction_threshold`."""
