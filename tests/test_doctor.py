@@ -9,6 +9,7 @@ import fake_driver
 import pytest
 
 import elbowroom as er
+from elbowroom import native
 from elbowroom.cli import doctor, probes
 from elbowroom.cli.main import main
 from elbowroom.devices import cgroups, machine
@@ -105,6 +106,33 @@ def test_a_framework_names_the_cards_and_like_ones_share_a_table():
     assert "torch  2.11.0         cuda:0, cuda:1, cpu\n  jax    not installed\n" in text
 
 
+@pytest.mark.parametrize(
+    ("engine", "line"),
+    [
+        (native.State("prebuilt", "/a/b.so"), "prebuilt: /a/b.so"),
+        (native.State("cached", "/a/b.so"), "cached: /a/b.so"),
+        (native.State("not built"), "not built: the first budget compiles it, or elbowroom build"),
+    ],
+)
+def test_the_engine_is_shown(engine, line):
+    assert f"Engine\n  {line}\n" in doctor.as_text(HEALTHY, engine)
+    assert doctor.as_data(HEALTHY, engine)["findings"] == []
+    assert doctor.as_data(HEALTHY)["engine"] is None
+
+
+def test_no_compiler_is_a_finding(capsys, monkeypatch, tmp_path):
+    monkeypatch.delitem(probes.LISTINGS, "jax")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    for name in ("ELBOWROOM_CACHE", "TMPDIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    assert main(["doctor", "--json"]) == 0
+    data = json.loads(capsys.readouterr().out)
+    finding = data["findings"][0]
+    assert (data["engine"]["state"], finding["id"]) == ("no compiler", "no-compiler")
+    assert finding["problem"].endswith("CXX names 'no-such-compiler', which is not there.")
+    assert finding["fix"].startswith("Install a C++ compiler with: ")
+
+
 def test_the_json_of_this_machine(capsys, monkeypatch):
     import torch
 
@@ -113,7 +141,8 @@ def test_the_json_of_this_machine(capsys, monkeypatch):
     monkeypatch.setenv("PYTORCH_MPS_HIGH_WATERMARK_RATIO", "0")
     assert main(["doctor", "--json"]) == 0
     data = json.loads(capsys.readouterr().out)
-    assert data["format"] == 1
+    assert data["format"] == 2
+    assert list(data["engine"]) == ["state", "path", "problem"]
     assert "HF_TOKEN" not in data["environment"]
     assert "mps-unlimited" in [one["id"] for one in data["findings"]]
     first, cpu = data["frameworks"][0], data["devices"][-1]

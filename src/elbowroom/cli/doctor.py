@@ -8,8 +8,9 @@ import platform
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import cache
 
-from elbowroom import __version__
+from elbowroom import __version__, native
 from elbowroom.cli import probes
 from elbowroom.core.frameworks import disabled
 from elbowroom.core.sizes import format_size
@@ -17,16 +18,21 @@ from elbowroom.devices import advice, hardware, machine, nvml, policy
 from elbowroom.devices.machine import Device, Framework, Machine
 from elbowroom.report.tables import table
 
-FORMAT = 1
-"""Rises when a key of the JSON goes or changes its meaning, and not when one is added."""
+FORMAT = 2
+"""Rises when a key of the JSON is added, goes or changes its meaning."""
 
 _WIDTH = 100
 
 
 def main(as_json: bool) -> int:
     """Findings are advice, so the exit code is 0 with them too."""
-    found = examine(probes.probe_all)
-    print(json.dumps(as_data(found), indent=2, default=sorted) if as_json else as_text(found))
+    probe = cache(probes.probe_all)
+    found = examine(probe)
+    engine = next((one.engine for one in probe() if one.engine), None)
+    if as_json:
+        print(json.dumps(as_data(found, engine), indent=2, default=sorted))
+    else:
+        print(as_text(found, engine))
     return 0
 
 
@@ -37,25 +43,25 @@ def examine(probe: Callable[[], Sequence[probes.Probe]]) -> Machine:
     answers = probe()
     infos = {f"cuda:{n}": info for n, info in cards.items()}
     users: dict[str, list[str]] = {}
-    for framework, devices in answers:
+    for framework, devices, _ in answers:
         for n, info in sorted(devices.items()):
             name = f"{info.kind}:{n}"
             if name not in users:  # a framework knows the order, where NVML may not
                 infos[name] = info
             users.setdefault(name, []).append(framework.name)
-    working = [one.name for one, devices in answers if devices or one.no_accelerator]
+    working = [one.name for one, devices, _ in answers if devices or one.no_accelerator]
     listed = [Device(name, one, free.get(name), users.get(name, [])) for name, one in infos.items()]
     return Machine(
         limits,
         [*listed, Device("cpu", hardware.cpu(), limits.available, working)],
-        [framework for framework, _ in answers],
+        [one.framework for one in answers],
         nvml.count(),
         {name: os.environ[name] for name in advice.VARIABLES if name in os.environ},
         disabled(),
     )
 
 
-def as_data(found: Machine) -> dict[str, object]:
+def as_data(found: Machine, engine: native.State | None = None) -> dict[str, object]:
     return {
         "format": FORMAT,
         "elbowroom": __version__,
@@ -64,9 +70,19 @@ def as_data(found: Machine) -> dict[str, object]:
         "devices": [_device_data(one) for one in found.devices],
         "limits": asdict(found.limits),
         "frameworks": [asdict(one) for one in found.frameworks],
+        "engine": engine._asdict() if engine else None,
         "environment": dict(found.environment),
-        "findings": [one._asdict() for one in advice.findings(found)],
+        "findings": [one._asdict() for one in _findings(found, engine)],
     }
+
+
+def _findings(found: Machine, engine: native.State | None) -> list[advice.Finding]:
+    findings = advice.findings(found)
+    if engine and engine.problem:
+        lack, _, fix = engine.problem.rpartition(". ")
+        problem = f"No PyTorch budget can start: {lack}."
+        findings.insert(0, advice.Finding("no-compiler", problem, fix))
+    return findings
 
 
 def _device_data(device: Device) -> dict[str, object]:
@@ -81,12 +97,13 @@ def _device_data(device: Device) -> dict[str, object]:
     }
 
 
-def as_text(found: Machine) -> str:
-    findings = advice.findings(found)
+def as_text(found: Machine, engine: native.State | None = None) -> str:
+    findings = _findings(found, engine)
     sections = {
         "Devices": table(_device_rows(found.devices), "<<>><<"),
         "Limits": table(_limit_rows(found.limits), "<>"),
         "Frameworks": table([_framework_row(one, found) for one in found.frameworks], "<<<"),
+        "Engine": [_engine_line(engine)] if engine else [],
         **dict(_precisions(found.devices)),
         "Environment": [f"  {name}={value!r}" for name, value in found.environment.items()],
         "Findings": [line for one in findings for line in _finding(one)] or ["  None."],
@@ -123,6 +140,13 @@ def _framework_row(framework: Framework, found: Machine) -> tuple[str, str, str]
     usable = ", ".join(one.id for one in found.devices if framework.name in one.frameworks)
     state = "cannot be used: see below" if framework.error else usable
     return framework.name, framework.version or "not installed", state
+
+
+def _engine_line(engine: native.State) -> str:
+    otherwise = (
+        "see below" if engine.problem else "the first budget compiles it, or elbowroom build"
+    )
+    return f"  {engine.state}: {engine.path or otherwise}"
 
 
 def _precisions(devices: Sequence[Device]) -> Iterator[tuple[str, list[str]]]:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from elbowroom import __version__
-from elbowroom.cli import demo, doctor, run
+from elbowroom.cli import build, demo, doctor, run
 from elbowroom.core.errors import Error
 
 _USAGE_ERROR = 2
@@ -20,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if options.command == "doctor":
             return doctor.main(options.json)
+        if options.command == "build":
+            return build.main()
         if options.command == "demo":
             return demo.main(options.device)
         if options.command != "run":
@@ -87,6 +89,8 @@ def _parser() -> argparse.ArgumentParser:
 
     shower = commands.add_parser("demo", help="train a small transformer plain and under budgets")
     shower.add_argument("--device", help="cpu or cuda (default: cuda if there is one)")
+
+    commands.add_parser("build", help="compile the engine now, and print where the binary is")
 
     checker = commands.add_parser("doctor", help="show devices, limits and wasteful settings")
     checker.add_argument("--json", action="store_true", help="print JSON instead of tables")

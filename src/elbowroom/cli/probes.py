@@ -13,6 +13,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from elbowroom import native
 from elbowroom.devices.info import DeviceInfo
 from elbowroom.devices.machine import Framework
 from elbowroom.devices.names import ANY_ACCELERATOR
@@ -28,6 +29,8 @@ _DISTRIBUTIONS = {"paddle": ("paddlepaddle", "paddlepaddle-gpu")}
 class Probe(NamedTuple):
     framework: Framework
     devices: dict[int, DeviceInfo]
+    engine: native.State | None = None
+    """Only from a PyTorch that works."""
 
 
 def probe_all() -> list[Probe]:
@@ -45,7 +48,8 @@ def probe(name: str) -> Probe:
     answer = _ask(name)
     devices = {int(n): DeviceInfo(**fields) for n, fields in answer.get("devices", {}).items()}
     why_none = None if devices else answer.get("why_none")
-    return Probe(Framework(name, version, answer.get("error"), why_none), devices)
+    engine = native.State(*answer["engine"]) if "engine" in answer else None
+    return Probe(Framework(name, version, answer.get("error"), why_none), devices, engine)
 
 
 def _version(name: str) -> str | None:
@@ -87,6 +91,8 @@ def _answer(name: str) -> None:
     try:
         devices, why_none = LISTINGS[name](ANY_ACCELERATOR.kinds)
         answer = {"devices": {n: asdict(one) for n, one in devices.items()}, "why_none": why_none}
+        if name == "torch":
+            answer["engine"] = native.state()
     except Exception as error:
         answer = {"error": " ".join(f"{type(error).__name__}: {error}".split())}
     with channel:
