@@ -66,10 +66,9 @@ def lower_bound(trace, room, stages=None, whole=True, seconds=60):
     line = Timeline(trace)
     lives = [life for life in line.lives.values() if life.nbytes > _TRIFLE * room]
     pinned = line.pinned()
-    if any(need.certain + held > room for need, held in zip(line.needs, pinned, strict=True)):
+    if any(need + held > room for need, held in zip(line.needs, pinned, strict=True)):
         return Bound(inf, True)
-    # Like the engine, make room for the cautious estimate of a workspace wherever that can be done.
-    spare = [max(room - n.cautious - held, 0) for n, held in zip(line.needs, pinned, strict=True)]
+    spare = [room - need - held for need, held in zip(line.needs, pinned, strict=True)]
     ends = _stage_ends(line, lives, spare, stages)
     choices = _Choices(line, lives, ends)
     for moment in range(line.turn):
@@ -111,7 +110,7 @@ class _Choices:
         for life in by_stage[1]:
             self.program.variable(("keep", 0, life))
             if life.packing:
-                self.program.variable(("packed", 0, life), life.packing.pack_cost)
+                self.program.variable(("packed", 0, life), life.packing.cost)
         for stage in range(1, len(self.ends)):
             self._stage(stage, by_stage[stage], wanted[stage], set(by_stage.get(stage + 1, ())))
 
@@ -134,7 +133,7 @@ class _Choices:
             program.variable(("replay", stage, maker), maker.cost)
         for life in useful:
             if life.packing:
-                program.variable(("unpack", stage, life), life.packing.unpack_cost)
+                program.variable(("unpack", stage, life), life.packing.cost)
                 before = (-1, ("packed", stage - 1, life))
                 program.at_most([(1, ("unpack", stage, life)), before], 0)
             if life in later:
@@ -142,7 +141,7 @@ class _Choices:
                 self._needs(("keep", stage, life), stage, life)
             if life in later and life.packing:
                 program.variable(("packed", stage, life))
-                program.variable(("pack", stage, life), life.packing.pack_cost)
+                program.variable(("pack", stage, life), life.packing.cost)
                 self._needs(("pack", stage, life), stage, life)
                 now = [(1, ("packed", stage, life)), (-1, ("pack", stage, life))]
                 program.at_most([*now, before], 0)

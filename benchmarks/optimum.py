@@ -38,7 +38,7 @@ def rows(name, layers, seconds):
             yield [*title, "Refused" if possible else "Nothing fits", "", "", "", ""]
             continue
         start = time.perf_counter()
-        planned = make_plan(replace(trace, room=room), scripted=True).recompute_cost
+        planned = make_plan(replace(trace, room=room)).recompute_cost
         planning = (time.perf_counter() - start) / step_seconds
         bound = lower_bound(trace, room, None if layers else STAGES, seconds=seconds)
         costs = [f"{cost / trace.cost:.3f}" for cost in (online, planned, bound.cost)]

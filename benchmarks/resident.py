@@ -15,7 +15,7 @@ from workloads import build
 
 import elbowroom as er
 from elbowroom.devices import malloc
-from elbowroom.torch import session
+from elbowroom.torch import blocks
 
 ROUNDS = 9
 CASES = ["llama:8", "llama:16", "resnet:16", "resnet:32", "chain:4096"]
@@ -42,7 +42,7 @@ def compare(case):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for block in list(session.current().blocks):
+    for block in blocks.open_blocks():
         block.close(failed=False)
     print("malloc:", "glibc" if malloc.could_be_better() else "preloaded")
     for case in sys.argv[1:] or CASES:

@@ -1,6 +1,7 @@
 """Small models, and the comparison of a step under a budget with the plain step."""
 
 import gc
+import warnings
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
@@ -9,14 +10,15 @@ import torch
 from torch import nn
 
 import elbowroom as er
-from elbowroom.planning.accounts import Ceiling
-from elbowroom.planning.gauges import TensorBytes
-from elbowroom.torch import session
+from elbowroom.torch.blocks import open_blocks
+from elbowroom.torch.engine import native
 from elbowroom.torch.tools.meter import allocator_peak
 
 ROWS, WIDTH = 1024, 32
 ACTIVATION = ROWS * WIDTH * 4
 RAW_ROOM = 10 * ACTIVATION
+
+RECORDER = torch._C._parse_dispatch_key("CustomRNGKeyId")
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
@@ -114,20 +116,21 @@ def check(build, step=train, share=0.5, bounded=True, device="cpu", **settings):
     return fit.report
 
 
-class Storm(Ceiling):
-    """Evicts all that it can before every operator and every replay, and refuses nothing."""
-
-    def admit(self, need, evict):
-        evict(1 << 60)
+@contextmanager
+def storm(fit=None):
+    """Evicts all that it can at every operator, allocation and replay, and refuses nothing."""
+    with fit or er.budget(extra="1TB", device="cpu") as fit:
+        open_blocks()[-1].ceilings[0].native.spare = 1 << 50
+        yield fit
 
 
 @contextmanager
-def storm(fit=None):
-    with fit or er.budget(extra="1TB", device="cpu") as fit:
-        block = session.current().blocks[-1]
-        block.account.ceilings.append(Storm(TensorBytes(), 1 << 60))
-        block.engine.update_accounts()
-        yield fit
+def erf_draws_unannounced():
+    """Breaks an operator's word, so that its replay gives another result."""
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl("erf", lambda x: x * torch.rand(x.shape), "CPU")
+        yield
 
 
 def bits(value):
@@ -142,17 +145,12 @@ def bits(value):
 
 
 def assert_nothing_is_on():
-    assert torch._C._len_torch_dispatch_stack() == 0
-    assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-    assert torch.get_rng_state is torch.random.get_rng_state
+    assert not native().is_managing()
+    assert not torch._C._dispatch_tls_local_include_set().has(RECORDER)
+    assert not torch._C._dispatch_tls_local_exclude_set().has(RECORDER)
     assert "saved_tensors" not in vars(torch.autograd.function.BackwardCFunction)
-    assert torch.autograd._engine_run_backward is torch.autograd.graph._engine_run_backward
     assert "elbowroom" not in torch.autograd.function.FunctionCtx.save_for_backward.__module__
-    assert "retain_grad" not in vars(torch.Tensor)
-    assert torch.utils.swap_tensors.__module__ == "torch.utils"
-    assert torch._C._len_torch_function_stack() == 0
     assert "resize_" not in vars(torch.UntypedStorage)
-    assert "elbowroom" not in torch._C._autograd._saved_tensors_hooks_disable.__module__
 
 
 @contextmanager
@@ -166,6 +164,5 @@ def collector_off():
 
 
 def live_storage_bytes():
-    """A budget gives every storage that it meets a Python object, so this sees them all."""
-    storages = (o for o in gc.get_objects() if type(o) is torch.UntypedStorage)
-    return sum(storage.nbytes() for storage in storages if storage.device.type == "cpu")
+    """Of all that has ever been allocated in a block."""
+    return native().counted_bytes()

@@ -5,6 +5,7 @@ import weakref
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -12,7 +13,7 @@ from support import ACTIVATION, DEVICES, Tower, assert_identical, check, observe
 from torch import nn
 
 import elbowroom as er
-from elbowroom.devices import host
+from elbowroom.devices import host, malloc
 from elbowroom.torch.tools.meter import allocator_peak
 
 TIGHT = 12 * ACTIVATION
@@ -72,7 +73,7 @@ def test_a_percentage_is_of_the_device():
 def test_what_the_device_can_give_is_always_a_ceiling(limit, monkeypatch):
     model = Tower(rows=1 << 15)
     train(model, er.budget())
-    host.malloc.trim()
+    malloc.trim()
     room = psutil.Process().memory_info().rss + (80 << 20)
     monkeypatch.setattr(host, "capacity", lambda: room)
     train(model, fit := er.budget(limit))
@@ -161,7 +162,7 @@ def test_a_refusal_is_every_kind_of_out_of_memory_and_says_what_to_do():
     error = pickle.loads(pickle.dumps(caught.value))
     assert all(isinstance(error, kind) for kind in (er.BudgetExceeded, er.Error, MemoryError))
     assert "out of memory" in str(error)
-    assert "float32[1000, 1000] from ones: the program still refers to it" in str(error)
+    assert "float32[1000, 1000] from fill: the program still refers to it" in str(error)
     assert step(error.least_bytes)[0, 0] == 2
     with pytest.raises(er.BudgetExceeded):
         step(error.least_bytes - 1)
@@ -185,14 +186,25 @@ def balloon(x: torch.Tensor) -> torch.Tensor:
     return x.repeat(1 << 20)
 
 
+def test_what_a_custom_operator_allocates_is_refused_before_it_is_made():
+    x, fit = torch.ones(1), er.budget(extra="1MB")
+    with pytest.raises(er.BudgetExceeded, match=r"4\.0 MiB more does not fit"), fit:
+        balloon(x)
+    assert fit.report.peak_bytes < 1024
+
+
 def test_an_overshoot_raises_at_the_next_operator_or_on_exit():
     x = torch.ones(1)
-    with pytest.raises(er.BudgetExceeded, match="No operator announced"), er.budget(extra="1MB"):
-        balloon(x)
-    with er.budget(extra="1MB"):
-        balloon(x)
-        with pytest.raises(er.BudgetExceeded, match="No operator announced"):
+    malloc.trim()
+    fit = er.budget(host.resident() + (100 << 20), device="cpu")
+    with pytest.raises(er.BudgetExceeded, match="not allocated through PyTorch"), fit:
+        held = np.ones(1 << 25)
+    del held
+    with fit:
+        held = np.ones(1 << 25)
+        with pytest.raises(er.BudgetExceeded, match="is taken already"):
             x + 1
+        del held
 
 
 @pytest.mark.parametrize("scope", [torch.no_grad, torch.inference_mode])

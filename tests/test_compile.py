@@ -21,12 +21,14 @@ COMPILED = "made by compiled code"
 def compiler():
     torch.compiler.reset()
     counters.clear()
-    plain = torch._C._dynamo.guards._empty_strided_cpu
     with torch._inductor.config.patch(compile_threads=1):
         yield
     assert not counters["graph_break"]
-    for module in torch._inductor.codecache.PyCodeCache.modules:
-        assert vars(module).get("empty_strided_cpu", plain) is plain
+
+
+def compiled_once_each_side():
+    """Dynamo guards on the thread's dispatch keys, which differ inside a block."""
+    return counters["stats"]["unique_graphs"] == 2
 
 
 class Block(nn.Module):
@@ -45,7 +47,7 @@ def test_block_by_block(first):
 
     observe(build, train, nullcontext() if first == "plain" else er.budget(extra="1GB"))
     report = check(build, share=0.75)
-    assert counters["stats"]["unique_graphs"] == 1
+    assert compiled_once_each_side()
     assert any(COMPILED in reason for reason in report.kept_bytes)
 
 
@@ -57,7 +59,8 @@ def test_what_compiled_blocks_save_is_offloaded_also_with_dynamic_shapes(folder)
 
     observe(build, train, nullcontext())
     report = check(build, share=0.3, offload=folder)
-    assert (report.planned_steps, counters["stats"]["unique_graphs"]) == (1, 1)
+    assert report.planned_steps == 1
+    assert compiled_once_each_side()
     assert report.offloaded_bytes > report.budget_bytes
 
 
@@ -76,7 +79,7 @@ def test_a_whole_model_runs_if_it_fits_and_is_refused_with_the_reason_if_not():
     with pytest.raises(er.BudgetExceeded, match=COMPILED):
         train(build(), fit := er.budget(extra=plain_peak // 2))
     assert fit.report.peak_bytes <= plain_peak // 2
-    assert counters["stats"]["unique_graphs"] == 1
+    assert compiled_once_each_side()
 
 
 def test_a_compiled_function_that_writes_its_input():
@@ -92,7 +95,7 @@ def test_a_compiled_function_that_writes_its_input():
 
     observe(lambda: Tower(middle), train, nullcontext())
     check(lambda: Tower(middle), share=0.7)
-    assert counters["stats"]["unique_graphs"] == 1
+    assert compiled_once_each_side()
 
 
 def test_torch_func_inside_a_compiled_function():
@@ -104,7 +107,7 @@ def test_torch_func_inside_a_compiled_function():
 
     observe(Tower, step, er.budget(extra="1GB"))
     check(Tower, step)
-    assert counters["stats"]["unique_graphs"] == 1
+    assert compiled_once_each_side()
 
 
 def test_a_budget_inside_a_compiled_step():

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 
 import elbowroom as er
 from elbowroom.integrations.lightning import BudgetCallback
-from elbowroom.torch import session
+from elbowroom.torch.blocks import open_blocks
 from elbowroom.torch.tools.meter import allocator_peak
 
 pytestmark = pytest.mark.filterwarnings(
@@ -37,7 +37,7 @@ both_packages = pytest.mark.parametrize(
 
 
 def open_blocks():
-    return len(session.current().blocks)
+    return len(open_blocks())
 
 
 class Automatic:

@@ -26,7 +26,7 @@ from torch import nn
 
 import elbowroom as er
 from elbowroom.planning.trace import Speed
-from elbowroom.torch import session
+from elbowroom.torch.blocks import open_blocks
 from elbowroom.torch.offload.base import MeasuredTier
 from elbowroom.torch.offload.disk import Disk, _DiskCopy
 
@@ -88,16 +88,16 @@ def test_a_loose_budget_sends_nothing(folder, instant_tier, monkeypatch):
 
 
 @pytest.mark.parametrize("middle", [nn.Identity(), nn.Dropout(0.2), nn.ReLU(inplace=True)])
-def test_a_fast_tier_takes_the_place_of_replays_in_a_script(folder, instant_tier, middle):
+def test_a_fast_tier_takes_the_place_of_replays_in_a_plan(folder, instant_tier, middle):
     report = check(lambda: Tower(middle), share=0.3, offload=folder)
-    assert (report.scripted_steps, report.recomputed_ops) == (1, 0)
+    assert (report.planned_steps, report.recomputed_ops) == (1, 0)
     assert report.offloaded_bytes == report.evictions * ACTIVATION
 
 
 def test_a_slow_tier_changes_nothing(folder, monkeypatch):
     monkeypatch.setattr(MeasuredTier, "speed", lambda _: Speed(1e-2, 1e-7, 1e-7, 1e-4, 1e-9))
     allowed, forbidden = check(Tower, offload=folder), check(Tower)
-    assert (allowed.offloaded_bytes, allowed.scripted_steps) == (0, 1)
+    assert (allowed.offloaded_bytes, allowed.planned_steps) == (0, 1)
     assert allowed.recomputed_ops == forbidden.recomputed_ops
 
 
@@ -114,7 +114,7 @@ def test_a_plan_whose_tier_lets_it_down_is_made_again_without_it(folder, monkeyp
     while (
         len(offloaded) < 3
         or (offloaded[-1] and len(offloaded) < 40)
-        or not fit.report.scripted_steps
+        or not fit.report.planned_steps
     ):
         model.zero_grad()
         train(model, fit)
@@ -283,7 +283,7 @@ def test_a_dropped_graph_frees_its_offloaded_copies_without_the_collector(folder
     with collector_off():
         before = live_storage_bytes()
         with fit:
-            tier = session.current().blocks[0].account.tier
+            tier = open_blocks()[0].tier
             model()
         assert fit.report.offloaded_bytes > 0
         tier.drain()

@@ -177,14 +177,35 @@ def test_scattering_a_gradient_takes_no_more_than_plain(pick):
     assert_identical(*found)
 
 
-def test_a_doubtful_workspace_is_never_silent():
-    half, ids = torch.ones(1 << 20, dtype=torch.bfloat16), torch.ones(1 << 16, dtype=torch.long)
-    full = half.float()
-    with pytest.raises(er.BudgetExceeded), er.budget(extra="5MB"):
-        half + full
-    with er.budget(extra="1MB") as fit:
-        ids.unique()
-    assert "workspace may have passed the ceiling" in str(fit.report)
+WORKSPACES = {
+    "promotion": lambda: partial(torch.add, torch.ones(1 << 20).bfloat16(), torch.ones(1 << 20)),
+    "unique": lambda: torch.ones(1 << 16, dtype=torch.long).unique,
+    "convolution": lambda: partial(nn.Conv3d(8, 8, 3, padding=1), torch.ones(1, 8, 24, 24, 24)),
+    "odd channels": lambda: partial(nn.Conv2d(5, 7, 3), torch.ones(4, 5, 64, 64)),
+}
+
+
+@pytest.mark.parametrize("name", WORKSPACES)
+def test_a_workspace_counts_to_the_byte(name):
+    call = WORKSPACES[name]()
+    call()
+    peak = allocator_peak(call)
+    assert peak > call().nbytes
+    (fit := er.budget(extra=peak))(call)()
+    assert fit.report.peak_bytes == peak
+    with pytest.raises(er.BudgetExceeded):
+        er.budget(extra=peak - 1)(call)()
+
+
+def test_kernels_take_the_paths_that_they_take_without_a_budget():
+    model, a, b = nn.Bilinear(20, 30, 10), torch.randn(20, 20), torch.randn(20, 30)
+
+    def results():
+        with torch.autocast("cpu", torch.bfloat16):
+            mixed = model(a, b), torch.linalg.pinv(a)
+        return mixed, torch.linalg.svdvals(a), torch.linalg.eigvalsh(a), a[None] @ b.expand(3, -1, -1)
+
+    assert_identical(er.budget(extra="1GB")(results)(), results())
 
 
 def test_a_model_that_holds_its_open_budget_can_be_copied():

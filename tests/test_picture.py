@@ -12,8 +12,6 @@ from support import ACTIVATION, DEVICES, Tower, assert_identical, observe, train
 from torch import nn
 
 import elbowroom as er
-from elbowroom.planning.logbook import PhaseLog, Reading
-from elbowroom.report.places import NOWHERE
 from elbowroom.report.reasons import Reason
 from elbowroom.torch.tools.meter import allocator_peak
 
@@ -95,7 +93,7 @@ def test_detail_changes_no_result_and_its_rows_add_up(device):
         report, sites = fit.report, fit.report.picture.sites
         assert sum(site.evictions for site in sites) == report.evictions > 0
         assert sum(site.recomputed_ops for site in sites) == report.recomputed_ops
-    assert (report.planned_steps, report.scripted_steps) == (1, 0)
+    assert report.planned_steps == 1
     saved = {site.module: site.saved_bytes for site in sites if "layers" in site.module}
     assert saved == {f"Tower.layers.{n} (Linear)": ACTIVATION for n in range(12)}
     assert any("silu(layer(h)" in site.code and "support.py:" in site.line for site in sites)
@@ -107,7 +105,7 @@ def test_detail_can_be_switched_on_for_one_step():
     fit.detail = True
     assert run(model, fit, steps=3).picture.frontier
     fit.detail = False
-    assert run(model, fit).scripted_steps == 1
+    assert run(model, fit).planned_steps == 1
     with pytest.raises(TypeError, match="True or False"):
         er.budget(detail="no")
 
@@ -128,14 +126,19 @@ def test_the_least_budget_works_and_the_largest_evicts_nothing():
         run(model, er.budget(extra=int(0.7 * least)))
 
 
-def test_other_budgets_are_not_simulated_from_a_part_of_the_step(monkeypatch):
+def test_other_budgets_are_not_simulated_from_a_part_of_the_step():
     def twice(model):
         (loss := model()).backward(retain_graph=True)
         loss.backward()
 
-    monkeypatch.setattr("elbowroom.torch.engine._LONGEST_HISTORY", 50)
-    for depth, step in ((4, twice), (12, lambda model: model().backward())):
-        model = Tower(depth=depth)
+    def long(model):
+        loss = model()
+        for _ in range(26_000):
+            loss = loss.neg()
+        loss.backward()
+
+    for step in (twice, long):
+        model = Tower(depth=4)
         with er.budget(extra="1GB", detail=True) as fit:
             step(model)
         assert not fit.report.picture.frontier
@@ -196,24 +199,13 @@ def test_lazy_unhashable_and_frozen_modules_and_a_removed_folder(tmp_path, monke
         assert ("Loss" in [site.module for site in fit.report.picture.sites]) is detail
 
 
-def test_a_step_that_leaves_its_script_counts_what_that_had_evicted():
+def test_a_planned_step_is_drawn_as_any_other():
     model, fit = Tower(), er.budget(extra=TIGHT)
-    whole = run(model, fit, steps=3).picture
-    model.zero_grad()
-    with fit:
-        model().exp().backward()
-    assert fit.report.evictions > 0
-    assert "began by a script" in fit.report.picture.notes[0]
-    assert fit.report.picture.plain_bytes == pytest.approx(whole.plain_bytes, rel=0.03)
-    assert fit.report.picture.older_weights == whole.older_weights
-
-
-def test_a_scripted_step_shows_its_last_run_without_a_script():
-    report = run(Tower(), er.budget(extra=TIGHT), steps=4)
-    assert report.scripted_steps == 1
-    assert report.evictions > 0
-    assert samples(report, "backward")
-    assert "ran by a script" in report.picture.notes[0]
+    first, planned = run(model, fit), run(model, fit, steps=3)
+    assert (planned.planned_steps, planned.evictions > 0) == (1, True)
+    assert samples(planned, "backward")
+    assert planned.picture.plain_bytes == pytest.approx(first.picture.plain_bytes, rel=0.03)
+    assert planned.picture.older_weights == first.picture.older_weights
 
 
 @pytest.mark.parametrize("detail", [False, True])
@@ -269,10 +261,12 @@ def test_a_report_holds_no_tensor_or_module_and_can_be_pickled():
     assert pickle.loads(pickle.dumps(report)).picture == report.picture
 
 
-def test_thinning_keeps_both_peaks():
-    phase = PhaseLog("forward")
-    for at in range(100_000):
-        level, plain = at % 7 + 50 * (at == 4321), at % 5 + 90 * (at == 4322)
-        phase.add(Reading(level, plain, at, 0, 0, 0, NOWHERE))
-    assert 256 <= len(phase.readings) <= 512
-    assert max(phase.readings)[:3] == (52, 92, 4321)
+def test_thinning_keeps_the_peak():
+    x = torch.ones(8)
+    with er.budget(extra="1GB") as fit, torch.no_grad():
+        for at in range(10_000):
+            x.repeat(1 << 18 if at == 4321 else 1)
+    (phase,) = fit.report.picture.phases
+    assert phase.operators >= 10_000
+    assert 256 <= len(phase.samples) <= 512
+    assert (fit.report.picture.highest.total, fit.report.picture.highest.at) == (8 << 20, 4321)

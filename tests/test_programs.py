@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import elbowroom as er
 from elbowroom.planning.trace import Speed
+from elbowroom.torch.costs import SPEEDS
 from elbowroom.torch.offload.base import MeasuredTier
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -264,7 +265,7 @@ def execute(program, ending, scope):
 
 @pytest.fixture(autouse=True)
 def packing_is_cheap(monkeypatch):
-    monkeypatch.setattr("elbowroom.torch.costs.passes", lambda *_: 1e-6)
+    monkeypatch.setitem(SPEEDS, "cpu", SPEEDS["cpu"]._replace(launch=1e-8))
 
 
 @pytest.fixture(
@@ -317,7 +318,7 @@ def test_programs(offload):
 def test_programs_on_warmed_budgets(offload):
     """A budget learns one program, and is then given that program with a few changes."""
     count = max(int(os.environ.get("PROGRAMS", 0)) // 4, 80) // (2 if offload else 1)
-    counted = "programs", "scripted", "evicted", "offloaded", "changed", "refused", "stopped"
+    counted = "programs", "planned", "evicted", "offloaded", "changed", "refused", "stopped"
     tally = dict.fromkeys(counted, 0)
 
     @seed(int(os.environ.get("SEED", 0)))
@@ -341,9 +342,9 @@ def test_programs_on_warmed_budgets(offload):
             for _ in range(3):
                 ours, report = execute(program, ending, lambda: fit)
                 assert [part for part in plain if ours[part] != plain[part]] == []
-            tally["scripted"] += fit.report.scripted_steps
-            tally["evicted"] += report.scripted_steps and report.evictions > 0
-            tally["offloaded"] += report.scripted_steps and report.offloaded_bytes > 0
+            tally["planned"] += fit.report.planned_steps
+            tally["evicted"] += report.planned_steps and report.evictions > 0
+            tally["offloaded"] += report.planned_steps and report.offloaded_bytes > 0
             plain, _ = execute(changed, other_ending or ending, nullcontext)
             ours, _ = execute(changed, other_ending or ending, lambda: fit)
             assert [part for part in plain if ours[part] != plain[part]] == []

@@ -5,8 +5,10 @@ import os
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from functools import partial
 
 import pytest
 import torch
@@ -25,7 +27,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import elbowroom as er
-from elbowroom.planning.values import Recipe
+from elbowroom.devices import malloc
+from elbowroom.torch.blocks import open_blocks
+from elbowroom.torch.engine import native
 
 TIGHT = 12 * ACTIVATION
 
@@ -94,16 +98,17 @@ def test_after_a_mishap_memory_is_back_and_the_next_step_works(mishap):
         model.zero_grad()
         assert live_storage_bytes() == start
     assert_nothing_is_on()
-    assert not any(map(torch._C._is_cow_tensor, [model.x, *model.parameters()]))
+    assert not any(map(native().is_flagged, [model.x, *model.parameters()]))
     train(model, fit)
     assert_identical([p.grad for p in model.parameters()], expected)
 
 
-def test_an_interrupt_at_any_point_of_the_bookkeeping_leaves_nothing_on():
-    model, fit = Tower(depth=4), er.budget(extra=7 * ACTIVATION)
+@pytest.mark.parametrize("detail", [False, True])
+def test_an_interrupt_at_any_python_call_leaves_nothing_on(detail):
+    """Those are on entry, for the plan, on exit, and with `detail` inside each operator."""
+    model, fit = Tower(depth=2), er.budget(extra=6 * ACTIVATION, detail=detail)
     train(model, fit)
     expected = [p.grad.clone() for p in model.parameters()]
-    calls = 0
 
     def interrupt(frame, event, arg):
         nonlocal calls
@@ -111,26 +116,53 @@ def test_an_interrupt_at_any_point_of_the_bookkeeping_leaves_nothing_on():
         if calls == moment:
             raise KeyboardInterrupt
 
-    for moment in range(1, 5000, 37):  # noqa: B007
+    interrupted = 0
+    for moment in range(1, 160, 1 + detail):  # noqa: B007
         calls = 0
-        with pytest.raises(KeyboardInterrupt), fit:  # noqa: PT012
-            sys.settrace(interrupt)
-            try:
-                model().backward()
-            finally:
-                sys.settrace(None)
-        assert_nothing_is_on()
-        assert torch.is_grad_enabled()
         model.zero_grad()
-    train(model, fit)
-    assert fit.report.evictions > 0
+        try:
+            sys.settrace(interrupt)
+            train(model, fit)
+        except KeyboardInterrupt:
+            interrupted += 1
+        finally:
+            sys.settrace(None)
+        assert not native().is_managing()
+        assert torch.is_grad_enabled()
+    assert interrupted > 20
+    for _ in range(3):
+        model.zero_grad()
+        train(model, fit)
+    assert (fit.report.evictions > 0, fit.report.planned_steps) == (True, 1)
     assert_identical([p.grad for p in model.parameters()], expected)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("offloads", [False, True])
+def test_a_signal_at_any_time_leaves_nothing_on(offloads, folder, instant_tier):
+    model = Tower(nn.Dropout(0.1), depth=6)
+    fit = er.budget(extra=TIGHT, offload=folder if offloads else None)
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for delay in range(1, 100):
+            with suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, delay * 1e-4)
+                train(model, fit)
+                time.sleep(0.02)
+            for block in open_blocks():  # it came between `__enter__` and the block's first line
+                block.close(failed=True)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    build = partial(Tower, nn.Dropout(0.1), depth=6)
+    assert_identical(observe(build, train, fit)[1], observe(build, train, nullcontext())[1])
+    assert fit.report.evictions > 0
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("stale_branch", [False, True])
 def test_a_thousand_steps_with_a_running_total_stay_flat(stale_branch, monkeypatch):
-    """Time follows the work done, so this counts objects, bytes and function calls."""
+    """Time follows the work done, so this counts bytes and function calls."""
     model = Tower(nn.Dropout(0.1), depth=2, rows=64)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     total, readings = torch.zeros(()), {}
@@ -157,16 +189,15 @@ def test_a_thousand_steps_with_a_running_total_stay_flat(stale_branch, monkeypat
             for number in range(1, 1001):
                 step()
                 if number in (100, 1000):
-                    recipes = sum(type(o) is Recipe for o in gc.get_objects())
                     calls = min(calls_in_a_step() for _ in range(5))
-                    readings[number] = recipes, live_storage_bytes(), calls, len(gc.get_objects())
+                    readings[number] = live_storage_bytes(), calls, malloc.usage().used
             del stale
     finally:
         er.dtr.disable()
     early, late = readings[100], readings[1000]
-    assert late[:2] == early[:2]
-    assert late[2] <= 1.1 * early[2]
-    assert late[3] <= early[3] + 10_000, "the policy drops its dead entries every 4,096"
+    assert late[0] == early[0]
+    assert late[1] <= 1.1 * early[1]
+    assert late[2] <= early[2] + (200 << 10), "one step's recipes take 20 KiB"
 
 
 def test_two_threads_keep_separate_accounts():
@@ -233,9 +264,9 @@ def test_a_budget_can_be_entered_twice():
 
 
 def worker_batch(rows):
-    modes = torch._C._len_torch_dispatch_stack()
+    managed = native().is_managing()
     torch.ones(100 * ACTIVATION)  # far over the parent's budget
-    return torch.stack([row for (row,) in rows]), modes, os.getpid()
+    return torch.stack([row for (row,) in rows]), managed, os.getpid()
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork")
@@ -252,8 +283,8 @@ def test_data_loader_workers_run_unmanaged(start):
         )
         with scope:
             open_graph = model()
-            for batch, modes, process in loader:
-                assert (modes, process != os.getpid()) == (0, True)
+            for batch, managed, process in loader:
+                assert (managed, process != os.getpid()) == (False, True)
                 model(batch).backward()
             open_graph.backward()
 

@@ -11,8 +11,7 @@ from itertools import islice
 
 import pytest
 import torch
-from probe import misses
-from support import bits, storm
+from support import bits, erf_draws_unannounced, storm
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 with warnings.catch_warnings():
@@ -28,12 +27,6 @@ FULL = os.environ.get("SWEEP") == "full"
 EVERY, SAMPLES = (1, None) if FULL else (7, 4)
 DTYPES = [torch.float32, *[torch.complex64, torch.bfloat16, torch.int64] * FULL]
 UNINITIALIZED = ("empty", "new_empty", "resize_")
-ROUND_DIFFERENTLY_WITHOUT_GRAD = {
-    *("norm.nuc", "linalg.norm", "linalg.matrix_norm", "linalg.cond", "linalg.matrix_rank"),
-    "linalg.matrix_rank.hermitian",
-}
-"""Under any mode they compute singular vectors too. docs/engine.md lists them."""
-
 
 class Keep(torch.autograd.Function):
     """Saves any tensor, so that it can be dropped, evicted, and asked for again."""
@@ -101,8 +94,6 @@ def variants(op):
             return op(*args, **kwargs, out=out if isinstance(out, torch.Tensor) else tuple(out))
 
     found = {"plain": op, "in place": op.inplace_variant, "out": op.supports_out and with_out}
-    if op.full_name in ROUND_DIFFERENTLY_WITHOUT_GRAD:
-        del found["out"]
     return {name: function for name, function in found.items() if function}
 
 
@@ -125,7 +116,6 @@ def test_operator(op):
             for arguments in samples:
                 parts = faults(lambda scope: outcome(function, arguments, scope))  # noqa: B023
                 found |= {f"{name}, {dtype}: different {part}" for part in parts}
-        found |= set(misses(lambda: [outcome(op, one, nullcontext()) for one in samples]))  # noqa: B023
     assert not found, "\n".join(sorted(found)[:8])
 
 
@@ -148,10 +138,10 @@ def test_module(entry, training):
     assert not found, "\n".join(sorted(found)[:8])
 
 
-def test_the_sweep_really_evicts_and_would_notice_a_wrong_replay(monkeypatch):
+def test_the_sweep_really_evicts_and_would_notice_a_wrong_replay():
     def run(scope):
-        return outcome(torch.nn.functional.dropout, ((torch.ones(99),), {}), scope)
+        return outcome(torch.erf, ((torch.ones(99),), {}), scope)
 
     assert faults(run) == []
-    monkeypatch.setattr("elbowroom.torch.randomness.Draw.again", lambda _, kernel, *a: kernel(*a))
-    assert "results and inputs" in faults(run)
+    with erf_draws_unannounced():
+        assert "results and inputs" in faults(run)

@@ -19,6 +19,7 @@ from support import ACTIVATION, RAW_ROOM, Tower, assert_identical, check, observ
 import elbowroom as er
 from elbowroom.devices import disks
 from elbowroom.devices.disks import BLOCK, ScratchFile
+from elbowroom.torch.blocks import open_blocks
 from elbowroom.torch.offload.disk import Disk
 from elbowroom.torch.offload.space import Space
 
@@ -116,18 +117,18 @@ def swap_two_tensors(file):
         opened.write(second + first)
 
 
-@pytest.mark.parametrize("scripted", [False, True])
+@pytest.mark.parametrize("planned", [False, True])
 @pytest.mark.parametrize("damage", [cut_short, flip_a_bit, swap_two_tensors])
-def test_a_damaged_file_is_an_error(folder, instant_tier, damage, scripted):
-    model = Tower(depth=8) if scripted else raw_tower()
+def test_a_damaged_file_is_an_error(folder, instant_tier, damage, planned):
+    model = Tower(depth=8) if planned else raw_tower()
     fit = er.budget(extra=RAW_ROOM, offload=folder)
-    for _ in range(3 * scripted):
+    for _ in range(3 * planned):
         train(model, fit)
         model.zero_grad()
-    assert fit.report.scripted_steps == scripted
+    assert fit.report.planned_steps == planned
     with fit:
         loss = model()
-        tier = fit._open[threading.get_ident()][0].account.tier
+        tier = open_blocks()[0].tier
         tier.send(torch.ones(1).untyped_storage()).arrive()  # all before it has been written
         damage(*open_files(folder))
         with pytest.raises(er.CannotRecompute, match=f"read back from the folder '{folder}'"):

@@ -15,7 +15,7 @@ from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, Trai
 
 import elbowroom as er
 from elbowroom.integrations.transformers import apply_budget
-from elbowroom.torch import session
+from elbowroom.torch.blocks import open_blocks
 from elbowroom.torch.tools.meter import allocator_peak
 
 VOCABULARY, LENGTH = 32, 48
@@ -111,7 +111,7 @@ def check(make, share=0.5):
 
 
 def open_blocks():
-    return len(session.current().blocks)
+    return len(open_blocks())
 
 
 class Probe(Trainer):

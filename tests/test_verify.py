@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import ACTIVATION, WIDTH, Tower, bits
+from support import erf_draws_unannounced, ACTIVATION, WIDTH, Tower, bits
 from torch import nn
 
 import elbowroom as er
@@ -97,10 +97,10 @@ def test_a_loose_budget_is_pointed_out():
     assert "evicted nothing" in str(verdict)
 
 
-def test_a_wrong_replay_is_named_also_when_the_step_enters_the_budget_itself(monkeypatch):
-    monkeypatch.setattr("elbowroom.torch.randomness.Draw.again", lambda _, kernel, *a: kernel(*a))
-    model, fit = Tower(nn.Dropout(0.5)), er.budget(extra=TIGHT)
-    verdict = er.verify(fit(lambda: model().backward()), model, fit)
+def test_a_wrong_replay_is_named_also_when_the_step_enters_the_budget_itself():
+    model, fit = Tower(torch.erf), er.budget(extra=TIGHT)
+    with erf_draws_unannounced():
+        verdict = er.verify(fit(lambda: model().backward()), model, fit)
     assert not verdict
     assert {"layers.0.weight.grad", "torch's generator"} <= set(verdict.differs)
     assert "layers.0.weight.grad" in str(verdict)

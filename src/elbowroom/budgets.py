@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-import threading
+import sys
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from types import TracebackType
 from typing import TYPE_CHECKING, Literal, ParamSpec, Self, TypeVar
 
-from elbowroom.core.errors import BadType, BadValue
+from elbowroom.core.errors import BadType, BadValue, MissingFramework
 from elbowroom.core.frameworks import disabled, require_torch
 from elbowroom.core.scopes import decorate
 from elbowroom.core.settings import Settings
@@ -19,10 +20,25 @@ from elbowroom.report.record import Report
 if TYPE_CHECKING:
     import torch
 
-    from elbowroom.torch.session import Block
+    from elbowroom.torch.blocks import Block
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+
+class _Exit:
+    """`__exit__`, as a function of the engine's. Ctrl-C can stop a Python one before it begins."""
+
+    def __get__(self, fit: Budget | None, owner: type | None = None) -> Callable[..., None]:
+        if fit is None:
+            return _leave
+        if sys.modules.get("torch") is not None and not disabled():
+            with suppress(MissingFramework):
+                require_torch()
+                from elbowroom.torch.engine import native
+
+                return partial(native().leave, id(fit))
+        return partial(_leave, fit)
 
 
 class Budget:
@@ -30,8 +46,6 @@ class Budget:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._open: dict[int, list[Block | None]] = {}
-        """By thread."""
         self.report = Report()
         """What the last block did."""
 
@@ -47,32 +61,18 @@ class Budget:
         self._settings.detail = detail
 
     def __enter__(self) -> Self:
-        block = open_block(self._settings)
-        self._open.setdefault(threading.get_ident(), []).append(block)
+        open_block(self._settings, id(self), partial(setattr, self, "report"))
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        thread = threading.get_ident()
-        block = self._open[thread].pop()
-        if not self._open[thread]:
-            del self._open[thread]
-        if block is not None:
-            try:
-                block.close(failed=kind is not None)
-            finally:
-                self.report = block.report()
+    if TYPE_CHECKING:
+
+        def __exit__(self, kind: type[BaseException] | None, *_: object) -> None: ...
+
+    else:
+        __exit__ = _Exit()
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
         return decorate(function, self, "a budget")
-
-    def __getstate__(self) -> dict[str, object]:
-        """A copy has no block open."""
-        return vars(self) | {"_open": {}}
 
     def __repr__(self) -> str:
         return f"Budget({self._settings})"
@@ -151,11 +151,25 @@ def _place(offload: object) -> Literal["host"] | Path:
     return Path(folder)
 
 
-def open_block(settings: Settings) -> Block | None:
+def open_block(
+    settings: Settings, owner: int = 0, on_close: Callable[[Report], None] | None = None
+) -> Block | None:
     """Start to manage this thread. None if budgets are switched off."""
-    if disabled():
+    if disabled() and not _is_open(owner):  # its exit would be taken for the outer block's
         return None
     require_torch()
-    from elbowroom.torch import session
+    from elbowroom.torch.blocks import Block
 
-    return session.current().open(settings)
+    return Block(settings, owner, on_close).open()
+
+
+def _is_open(owner: int) -> bool:
+    blocks = sys.modules.get("elbowroom.torch.blocks")
+    return bool(owner and blocks and any([one.owner == owner for one in blocks.open_blocks()]))
+
+
+def _leave(fit: Budget, kind: type[BaseException] | None, *_: object) -> None:
+    if _is_open(id(fit)):
+        from elbowroom.torch.engine import native
+
+        native().leave(id(fit), kind)

@@ -14,7 +14,7 @@ from elbowroom.core.sizes import is_number, parse_size
 from elbowroom.report.record import Report
 
 if TYPE_CHECKING:
-    from elbowroom.torch.session import Block
+    from elbowroom.torch.blocks import Block
 
 _SETTINGS = {"eviction_threshold": "threshold", "evictee_minimum_size": "min_size"}
 _settings = Settings(threshold=0, min_size=1 << 20)

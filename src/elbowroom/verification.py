@@ -24,13 +24,13 @@ def verify(step: Callable[[], object], model: Module, fit: Budget) -> Verdict:
     require_torch()
     from torch.nn import Module
 
-    from elbowroom.torch import session
+    from elbowroom.torch.blocks import open_blocks
     from elbowroom.torch.tools.state import Snapshot
 
     if not (callable(step) and isinstance(model, Module) and isinstance(fit, Budget)):
         given = ", ".join(type(argument).__name__ for argument in (step, model, fit))
         raise BadType(f"verify takes a function, a torch.nn.Module and a budget, not {given}.")
-    if session.current().blocks:
+    if open_blocks():
         raise BadValue("verify needs plain runs: call it outside any budget, and with dtr off.")
     start = Snapshot(model)
 

@@ -47,11 +47,11 @@ def largest_batch(
             raise BadValue(f"at_most must be at least 1, and is {at_most}.")
         at_most = int(at_most)
     require_torch()
-    from elbowroom.torch import session
+    from elbowroom.torch.blocks import open_blocks
     from elbowroom.torch.tools.rewinding import Start
     from elbowroom.torch.tools.trials import Trials
 
-    if session.current().blocks:
+    if open_blocks():
         raise BadValue(
             "largest_batch enters the budget itself: call it outside any budget, and with dtr off."
         )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from elbowroom import native
+from elbowroom.core.frameworks import require_torch
 
 
 def main() -> int:
-    engine = native.load()
-    print(engine.__file__)
+    require_torch()
+    from elbowroom.torch.engine import native
+
+    print(native().__file__)
     return 0

@@ -10,10 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from elbowroom.devices import cgroups, malloc
-from elbowroom.planning.gauges import Polled
-
-_MIB = 1 << 20
+from elbowroom.devices import cgroups
 
 
 def total() -> int:
@@ -82,7 +79,7 @@ def resident_peak() -> int:
 
 
 def _resident() -> tuple[int, int]:
-    """The resident size and its high-water mark. A tight budget asks at every operator."""
+    """The resident size and its high-water mark."""
     if sys.platform != "linux":
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return psutil.Process().memory_info().rss, peak
@@ -93,29 +90,3 @@ def _resident() -> tuple[int, int]:
     finally:
         os.close(file)
     return int(level) * 1024, int(peak) * 1024
-
-
-class Resident(Polled):
-    """The process's resident size."""
-
-    measure = "resident size"
-    # A kernel's first call pages in its code, and BLAS keeps buffers of its own for each thread.
-    margin = 24 * _MIB
-    stride = 16 * _MIB
-    counts_pages = True
-
-    def __init__(self, limit: int | None = None) -> None:
-        super().__init__()
-        if limit is not None and _resident()[0] > limit:
-            malloc.trim()
-        self._mark = resident_peak()
-
-    def read(self) -> tuple[int, int]:
-        level, mark = _resident()
-        # A mark that moved shows a peak between two readings.
-        peak, self._mark = max(level, mark if mark > self._mark else 0), mark
-        return level, peak
-
-    def settle(self, size: int) -> int:
-        malloc.trim()
-        return self.poll()

@@ -15,7 +15,7 @@ from elbowroom.jax.flow import Flow
 from elbowroom.jax.graph import Graph, Kind, Value, total
 from elbowroom.planning.search import Choice, improve
 from elbowroom.planning.timeline import Timeline
-from elbowroom.planning.trace import Drop, Event, Load, Need, Op, Release, Save, Trace
+from elbowroom.planning.trace import Drop, Event, Load, Op, Release, Save, Trace
 
 _EFFORT = 150_000
 _ROUNDS = 6
@@ -93,7 +93,7 @@ class Chooser:
         """Improve on `start` with a limit only on what forward leaves, as a loop's step needs."""
         room, needs = 2 * (self.plain.peak + start.peak), self._line.needs
         before = needs[self._turn]
-        needs[self._turn] = before.plus(room - saved)
+        needs[self._turn] = before + room - saved
         try:
             choice = self._search(start, room)
         finally:
@@ -178,17 +178,17 @@ class Chooser:
                 trace.spare.add(number)
         for at, node in flow.steps:
             if at < turn:
-                need = Need(*[flow.need(at)] * 2)
+                need = flow.need(at)
                 inputs = tuple(map(numbers.__getitem__, flow.reads[node]))
                 made = tuple(map(numbers.__getitem__, node.outputs))
                 replay = None if node in flow.pinned else need
                 events += [Op(need, node.work.cost, 0, inputs, made, (), replay), *after[at]]
-        events += [*after[-1], Op(Need(0, 0), 0.0, 0)]  # a moment with only what is kept
+        events += [*after[-1], Op(0, 0.0, 0)]  # a moment with only what is kept
         trace.turn = len(events)
         held = flow.held(turn, self._apart)
         for at, node in flow.steps:
             if at >= turn:
-                need = Need(*[flow.need(at, self._apart)] * 2)
+                need = flow.need(at, self._apart)
                 events += [*before[at], Op(need, node.work.cost, held[at]), *after[at]]
         return trace
 

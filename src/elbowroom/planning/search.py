@@ -129,7 +129,7 @@ class Choice:
                 steps[start] += nbytes
                 steps[end] -= nbytes
         levels = zip(accumulate(steps), self.line.needs, strict=False)
-        return [level + need.cautious - room for level, need in levels]
+        return [level + need - room for level, need in levels]
 
     def _change(self, moving: list[Life], out: bool, undo: _Undo) -> None:
         """Work out anew when each replay upstream of these values happens."""
@@ -239,7 +239,7 @@ def _cheaper_maker(life: Life) -> Maker:
     assert maker is not None
     if packing is None or not life.dropped:
         return maker
-    cost = packing.pack_cost + packing.unpack_cost
+    cost = 2 * packing.cost
     feeding = [source.maker.cost for source in maker.inputs if source.maker and not source.dropped]
     return Maker(maker.moment, cost, [], [life]) if cost < maker.cost + sum(feeding) else maker
 

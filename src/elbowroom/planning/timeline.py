@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from elbowroom.planning.trace import Drop, Load, Need, Op, Packing, Release, Save, Trace
+from elbowroom.planning.trace import Drop, Load, Op, Packing, Release, Save, Trace
 
 
 @dataclass(eq=False, slots=True)
@@ -44,15 +44,16 @@ class Maker:
 class Timeline:
     def __init__(self, trace: Trace) -> None:
         self.lives: dict[int, Life] = {}
-        self.needs: list[Need] = []
+        self.needs: list[int] = []
         """At each moment: the operator's need, with the bytes that no value holds."""
-        self.ticks: list[int] = []
+        self.loads: list[int] = []
+        """At each moment: how many loads backward has made."""
         self.turn = 0
         """Backward's first moment."""
         self._trace, self._end = trace, len(trace.events) + 1
         self._saved: dict[int, Life] = {}
         self._loaded: dict[int, int] = {}
-        self._tick, self._open, self._ran = 0, False, False
+        self._loads, self._open, self._ran = 0, False, False
         for event in trace.events[: trace.turn]:
             self._forward(event)
         self.turn = len(self.needs)
@@ -87,9 +88,8 @@ class Timeline:
                 maker = Maker(now, event.cost, inputs, outputs)
                 for life in outputs:
                     life.maker, life.packing = maker, self._trace.packings.get(life.number)
-            self.needs.append(event.need.plus(event.other))
-            self.ticks.append(self._tick)
-            self._tick += 1
+            self.needs.append(event.need + event.other)
+            self.loads.append(0)
         elif isinstance(event, Save):
             self._saved[event.handle] = life = self._life(event.value, now)
             life.dropped = self._end
@@ -101,19 +101,19 @@ class Timeline:
 
     def _backward(self, event: object) -> None:
         if isinstance(event, Op):
-            need = event.need.plus(event.other)
+            need = event.need + event.other
             if self._open:
-                need = Need(*map(max, need, self.needs.pop()))
-                self.ticks.pop()
+                need = max(need, self.needs.pop())
+                self.loads.pop()
             self.needs.append(need)
-            self.ticks.append(self._tick)
+            self.loads.append(self._loads)
             self._open = self._ran = True
         elif isinstance(event, Load):
             if self._ran:
                 for handle in list(self._loaded):
                     self._unload(handle)
             self._open = self._ran = False
-            self._tick += 1
+            self._loads += 1
             self._loaded.setdefault(event.handle, len(self.needs))
         elif isinstance(event, Drop):
             self._open = False
@@ -131,8 +131,8 @@ class Timeline:
             self._saved[handle].loads.append((start, max(len(self.needs), start + 1)))
 
     def _finish(self) -> None:
-        self.needs.append(Need(0, 0))
-        self.ticks.append(self._tick)
+        self.needs.append(0)
+        self.loads.append(self._loads)
         for handle in list(self._loaded):
             self._unload(handle)
         end = len(self.needs)

@@ -7,21 +7,7 @@ no numbered value holds, such as gradients, are given as `other`.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-
-class Need(NamedTuple):
-    """The most bytes that one operator adds while it runs, outputs and workspace together."""
-
-    certain: int
-    """Refuse the operator if this does not fit."""
-    cautious: int
-    """Evict until this fits, if possible."""
-    unpaged: int = 0
-    """Bytes that are allocated already, but may take real pages only now."""
-
-    def plus(self, nbytes: int) -> Need:
-        return Need(self.certain + nbytes, self.cautious + nbytes, self.unpaged)
+from typing import NamedTuple
 
 
 class Packing(NamedTuple):
@@ -30,10 +16,8 @@ class Packing(NamedTuple):
     nbytes: int
     scratch: int
     """The workspace of packing, and that of unpacking."""
-    pack_cost: float
-    unpack_cost: float
-    codec: Any = None
-    """The framework's own record of how it is done."""
+    cost: float
+    """Of packing, and again of unpacking."""
 
 
 class Speed(NamedTuple):
@@ -47,12 +31,6 @@ class Speed(NamedTuple):
     busy: float = 0.0
     """What a background transfer costs the step: `launch` seconds, plus `busy` for each byte."""
 
-    def writing(self, nbytes: int) -> float:
-        return self.latency + nbytes * self.write
-
-    def reading(self, nbytes: int) -> float:
-        return self.latency + nbytes * self.read
-
     def toll(self, nbytes: int) -> float:
         return self.launch + nbytes * self.busy
 
@@ -63,14 +41,15 @@ class Speed(NamedTuple):
 class Op(NamedTuple):
     """An operator runs. A value that is first met among `inputs` was made by no operator."""
 
-    need: Need
+    need: int
+    """The most bytes that it adds while it runs, results and workspace together."""
     cost: float
     other: int
     inputs: tuple[int, ...] = ()
     made: tuple[int, ...] = ()
     written: tuple[tuple[int, int], ...] = ()
     """For each storage that it overwrites, the value before and the value after."""
-    replay: Need | None = None
+    replay: int | None = None
     """What running it again needs. None if that cannot be done."""
 
 
@@ -101,17 +80,6 @@ class Drop(NamedTuple):
 Event = Op | Save | Release | Load | Drop
 
 
-class Stretch(NamedTuple):
-    """Backward's work from one load up to the next. The first comes before any load."""
-
-    handle: int
-    made: int
-    """The bytes that backward has made and still holds, as it begins."""
-    need: Need | None
-    """The most that it adds to those. None if it runs no operator."""
-    cost: float
-
-
 @dataclass
 class Trace:
     events: list[Event] = field(default_factory=list)
@@ -124,9 +92,7 @@ class Trace:
     """Values that backward never loads, but that may be kept to shorten a replay."""
     room: int | None = None
     """The bytes that the ceilings left for tensors, if they ever pressed."""
-    counts_pages: bool = False
     min_size: int = 0
-    legs: list[Stretch] = field(default_factory=list)
     tier: Speed | None = None
     tier_bytes: int = 1 << 60
     offloadable: set[int] = field(default_factory=set)

@@ -24,3 +24,7 @@ class Reason(StrEnum):
     EFFECT = "made by an operator with an effect, which must run once"
     DISCONTINUOUS = "a choice between floats, which a replay might round the other way"
     CUT = "kept so that what follows can be recomputed from it"
+
+
+REASONS = list(Reason)
+"""The engine gives a reason by its index: see native/pool/values.h."""

@@ -1,125 +1,80 @@
-"""Gauges over PyTorch's CUDA caching allocator. They never reset its peak counters."""
+"""PyTorch's CUDA caching allocator: whether the engine can follow it, and capping it."""
 
 from __future__ import annotations
 
-import threading
+import os
+from typing import Any
 
 import torch
 
-from elbowroom.planning.gauges import Polled
+from elbowroom.core.errors import BadValue
+from elbowroom.torch import selftest
 
-_MIB = 1 << 20
+_own_fractions: dict[int, float] = {}
+"""By the index of each card that is capped: the user's own memory fraction."""
+_proven = False
 
-_caps_lock = threading.Lock()
-_caps: dict[int, tuple[float, list[int]]] = {}
-"""By device index: the user's own memory fraction, and the limits of the open blocks."""
+
+def prepare(engine: Any, device: torch.device) -> None:
+    """A block is about to open on a card, or on a CPU from which it may move to one."""
+    global _proven
+    if torch.backends.cuda.is_built():
+        _require_native_allocator()
+    if device.type != "cuda":
+        return
+    torch.cuda.init()  # type: ignore[no-untyped-call]
+    if not _proven:
+        try:
+            selftest.check_allocator(engine, device)
+        except RuntimeError as error:
+            raise BadValue(f"a budget cannot follow this CUDA allocator: {error}.") from None
+        _proven = True
+
+
+def _require_native_allocator() -> None:
+    backend = torch.cuda.get_allocator_backend()
+    if backend == "cudaMallocAsync":
+        cause = "backend:cudaMallocAsync in PYTORCH_CUDA_ALLOC_CONF or PYTORCH_ALLOC_CONF"
+    elif backend != "native":
+        cause = "the call to torch.cuda.memory.change_current_allocator"
+    elif os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
+        cause = "PYTORCH_NO_CUDA_MEMORY_CACHING"
+    else:
+        return
+    raise BadValue(
+        f"a budget needs PyTorch's native caching allocator on a GPU. Remove {cause}, or give the "
+        'budget device="cpu" if it is for the CPU.'
+    )
 
 
 def total(index: int) -> int:
     return torch.cuda.mem_get_info(index)[1]
 
 
+def reserved(index: int) -> int:
+    return torch.cuda.memory_reserved(index)
+
+
 def capacity(index: int) -> int:
     """The reserved bytes that this process could reach now."""
     free, whole = torch.cuda.mem_get_info(index)
-    with _caps_lock:
-        own = _caps[index][0] if index in _caps else _fraction(index)
-    return min(_bytes(index, "reserved")[0] + free, int(own * whole))
+    own = _own_fractions.get(index) or torch.cuda.get_per_process_memory_fraction(index)
+    return min(reserved(index) + free, int(own * whole))
 
 
-def _fraction(index: int) -> float:
-    return torch.cuda.get_per_process_memory_fraction(index)
+def cap(limits: list[tuple[int, int]]) -> None:
+    """Given the card and the limit of each open block. The tightest decides, for the process.
 
-
-def _bytes(index: int, *kinds: str) -> list[int]:
-    """The current and the peak count of each kind."""
-    stats = torch.cuda.memory_stats_as_nested_dict(index)
-    return [stats[f"{kind}_bytes"]["all"][when] for kind in kinds for when in ("current", "peak")]
-
-
-class Allocated(Polled):
-    """The allocated bytes above those on entry, workspaces included."""
-
-    measure = "tensor bytes added"
-    margin = 2 * _MIB
-
-    def __init__(self, index: int) -> None:
-        super().__init__()
-        self._index = index
-        self._start, self._mark = _bytes(index, "allocated")
-
-    def read(self) -> tuple[int, int]:
-        level, mark = _bytes(self._index, "allocated")
-        peak, self._mark = mark if mark > self._mark else level, mark
-        return level - self._start, peak - self._start
-
-    def settle(self, size: int) -> int:
-        return self.poll()
-
-
-class Reserved(Polled):
-    """The reserved bytes.
-
-    Cached blocks serve later requests, so room is judged by the allocated bytes, with a margin for
-    fragmentation. Under a hard limit the allocator itself is capped: it gives its cache back before
-    it would pass the limit, and raises an out-of-memory error if that is not enough.
+    A capped allocator gives its cache back before it would pass the limit, and if that is not
+    enough it fails, which the engine answers by evicting.
     """
-
-    measure = "reserved bytes"
-    margin = 64 * _MIB
-    stride = 32 * _MIB
-    fragments = True
-
-    def __init__(self, index: int, cap: int | None = None) -> None:
-        super().__init__()
-        self._index, self._cap = index, cap
-        self._allocated = self._reserved = 0
-        if cap is not None and _bytes(index, "reserved")[0] > cap:
-            torch.cuda.empty_cache()
-        self._mark = _bytes(index, "reserved")[1]
-        if cap is not None:
-            _set_cap(index, add=cap)
-
-    def read(self) -> tuple[int, int]:
-        self._allocated, _, self._reserved, mark = _bytes(self._index, "allocated", "reserved")
-        peak, self._mark = mark if mark > self._mark else self._reserved, mark
-        return self._allocated, peak
-
-    def shortfall(self, size: int, nbytes: int) -> int:
-        short = super().shortfall(size, nbytes)
-        return max(short, self._reserved - size) if self._reserved > size else short
-
-    def unused(self, size: int) -> int:
-        self.poll()
-        return size - self._reserved
-
-    def settle(self, size: int) -> int:
-        self.poll()
-        if self._reserved > size:
-            torch.cuda.empty_cache()
-            self.poll()
-        return self._reserved if self._reserved > size else self._allocated
-
-    def allocation_failed(self, size: int) -> None:
-        self.poll()
-        self.surprise = max(self.surprise, self._reserved - self._allocated)
-
-    def close(self) -> None:
-        cap, self._cap = self._cap, None
-        if cap is not None:
-            _set_cap(self._index, remove=cap)
-        super().close()
+    for index in {*_own_fractions, *dict(limits)}:
+        own = _own_fractions.setdefault(index, torch.cuda.get_per_process_memory_fraction(index))
+        shares = [limit / total(index) for card, limit in limits if card == index]
+        torch.cuda.set_per_process_memory_fraction(min([own, *shares]), index)
+        if not shares:
+            del _own_fractions[index]
 
 
-def _set_cap(index: int, add: int | None = None, remove: int | None = None) -> None:
-    """The cap is one setting for the whole process, so the tightest open block decides it."""
-    with _caps_lock:
-        own, limits = _caps.setdefault(index, (_fraction(index), []))
-        if add is not None:
-            limits.append(add)
-        if remove is not None:
-            limits.remove(remove)
-        if not limits:
-            del _caps[index]
-        fractions = [limit / total(index) for limit in limits]
-        torch.cuda.set_per_process_memory_fraction(min([own, *fractions]), index)
+def forget_caps() -> None:
+    _own_fractions.clear()

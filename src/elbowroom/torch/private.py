@@ -1,4 +1,4 @@
-"""Every private PyTorch call that elbowroom makes. Checked against torch 2.11 and 2.13.
+"""Every private PyTorch call that elbowroom makes. Checked against torch 2.11 to 2.16.
 
 Each of these would be retired by a public equivalent; none has one today.
 """
@@ -6,13 +6,12 @@ Each of these would be retired by a public equivalent; none has one today.
 from __future__ import annotations
 
 import inspect
-import math
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial, wraps
+from functools import wraps
 from operator import attrgetter
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeVar
@@ -20,26 +19,19 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
+_RECORDER = _C.DispatchKeySet(_C._parse_dispatch_key("CustomRNGKeyId"))
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-Operator = Any
-"""An `OpOverload`, or a higher-order operator."""
 
 no_torch_function: Callable[[], Any] = _C.DisableTorchFunction
 no_modes: Callable[[], Any] = _C._DisableTorchDispatch
 backward_id: Callable[[], int] = _C._current_graph_task_id
 """The backward pass that this thread is running, or -1."""
-next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
-modes_below: Callable[[], int] = _C._len_torch_dispatch_stack
 has_storage: Callable[[Tensor], bool] = _C._has_storage
-is_flagged: Callable[[Tensor], bool] = _C._is_cow_tensor
 
 
 def never_compiled(function: _F) -> _F:
@@ -53,38 +45,13 @@ def never_compiled(function: _F) -> _F:
 # Tensors and storages
 
 
-class Kind(NamedTuple):
-    dense: bool
-    """An ordinary strided tensor with a storage of its own: not sparse, nested, or a subclass."""
-    conj: bool
-    neg: bool
-
-
-_DENSE_KEYS = {"CPU", "CUDA", "ADInplaceOrView", "Conjugate", "Negative", "Named"} | {
-    feature + device for feature in ("Autograd", "Autocast") for device in ("CPU", "CUDA")
-}
-_kinds: dict[int, Kind] = {}
 _dispatch_keys = _C._dispatch_keys
 
 
-def kind(tensor: Tensor) -> Kind:
-    keys = _dispatch_keys(tensor)
-    found = _kinds.get(keys.raw_repr())
-    if found is None:
-        names = set(str(keys).removeprefix("DispatchKeySet(").removesuffix(")").split(", "))
-        found = Kind(names <= _DENSE_KEYS, "Conjugate" in names, "Negative" in names)
-        _kinds[keys.raw_repr()] = found
-    return found
-
-
-def set_bits(tensor: Tensor, bits: Kind) -> None:
-    _C._set_conj(tensor, bits.conj)
-    _C._set_neg(tensor, bits.neg)
-
-
-def dense_parts(tensor: Tensor) -> list[Tensor]:
-    """The dense tensors that hold the bytes of a sparse or nested one."""
-    return sparse_parts(tensor) if type(tensor) is Tensor else []
+def is_strided(tensor: Tensor) -> bool:
+    """Whether it has a storage with real bytes of its own: it is not sparse, fake or a wrapper."""
+    plain = tensor.layout is torch.strided and not (tensor.is_meta or has_python_kernels(tensor))
+    return plain and unwrapped(tensor) is None and has_storage(tensor)
 
 
 def sparse_parts(tensor: Tensor) -> list[Tensor]:
@@ -99,88 +66,30 @@ def sparse_parts(tensor: Tensor) -> list[Tensor]:
     return []
 
 
-flag_ours: Callable[[Tensor], object] = _C.TensorBase._lazy_clone
-"""As `flag`, for a storage that is known to come from PyTorch's allocator."""
-
-
-def flag(tensor: Tensor) -> bool:
-    """Mark a storage copy-on-write. With the clone gone at once, nothing will ever be copied."""
-    try:
-        flag_ours(tensor)
-    except RuntimeError:  # memory that PyTorch's allocator does not own
-        return False
-    return True
-
-
-def unflag(storage: UntypedStorage) -> None:
-    try:
-        storage.data_ptr()
-    except RuntimeError:  # a thread that has no mode resized the storage while it was flagged
-        return
-
-
 address: Callable[[Tensor], int] = _C._data_address
-"""Where a tensor's storage starts. Unlike `data_ptr`, it leaves the flag alone."""
+"""Where a tensor's storage starts. Unlike `data_ptr`, it does not ask for a writable pointer."""
 
 
-@cache
-def shared_empty(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A tensor with no elements. Its `.data` is a new one, made quickly. Never resize either."""
-    with no_modes(), torch.inference_mode(False):
-        return torch.empty(0, dtype=dtype, device=device)
+def bytes_of(storage: UntypedStorage) -> Tensor:
+    """No mode hears of this, and neither does the recorder."""
+    with no_modes(), no_torch_function(), _C._ExcludeDispatchKeyGuard(_RECORDER):
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def holders(storage: UntypedStorage) -> int:
-    """How many tensors use the storage."""
-    return int(_C._storage_Use_Count(storage._cdata)) - 1
+def saved_result(node: Any) -> Tensor:
+    result: Tensor = node._saved_result
+    return result
 
 
-version: Callable[[Tensor], int] = attrgetter("_version")
+def applies_function(code: CodeType | None) -> bool:
+    """Whether this is the code from which a custom function's tensors are saved."""
+    return code is not None and code.co_qualname == "Function.apply"
 
 
-def with_version_of(owner: Tensor, data: Tensor) -> Tensor:
-    """A tensor with the storage and layout of `data` that shares the version counter of `owner`."""
-    with views_only():
-        tensor = owner.detach()
-        tensor.data = data
-    return tensor
-
-
-def hollow(tensor: Tensor) -> None:
-    """Leave a tensor its version counter, and no data."""
-    with views_only():
-        tensor.data = shared_empty(tensor.dtype, tensor.device)
-
-
-def base(tensor: Tensor) -> Tensor:
-    found = tensor._base
-    return tensor if found is None else found
-
-
-def hooks_ever() -> int:
-    """How many hooks have been registered in this process: on tensors, nodes or modules."""
-    return RemovableHandle.next_id
-
-
-def have_hooks(leaves: list[Tensor]) -> bool:
-    kinds = "_backward_hooks", "_post_accumulate_grad_hooks"
-    return any([any(map(attrgetter(kind), leaves)) for kind in kinds])
-
-
-def is_custom(node: Any) -> bool:
-    """Whether a backward node is that of a custom function, in Python or C++."""
-    return isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"
-
-
-def node_number(tensor: Tensor) -> int:
-    """When the tensor's backward node was made on its thread; -1 if it has none."""
+def is_latest_result(tensor: Tensor) -> bool:
+    """Whether its backward node is the last that this thread has made."""
     node: Any = tensor.grad_fn
-    return -1 if node is None else int(node._sequence_nr())
-
-
-def made_by_saver(tensor: Tensor) -> bool:
-    """Whether the tensor is a result of the custom function that is saving its tensors now."""
-    return isinstance(tensor.grad_fn, BackwardCFunction) and tensor.grad_fn.to_save is not None
+    return node is not None and node._sequence_nr() + 1 >= _C._autograd._get_sequence_nr()
 
 
 def is_marked(tensor: Tensor) -> bool:
@@ -193,23 +102,11 @@ def saves_checkpoint_inputs(code: CodeType | None) -> bool:
     return code is not None and code.co_qualname.startswith("_CheckpointFrame.save_inputs")
 
 
-def gradient_sizes(node: Any) -> list[tuple[torch.device, int]]:
-    """The device and the bytes of each gradient that a node makes."""
-    edges = [earlier._input_metadata[index] for earlier, index in node.next_functions if earlier]
-    return [(edge.device, math.prod(edge.shape) * edge.dtype.itemsize) for edge in edges]
-
-
 def packed(context: Any) -> list[Any]:
     """What the hooks made of each tensor that a custom function saved."""
     return [saved and saved.data for saved in context._raw_saved_tensors]
 
 
-in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
-running_node: Callable[[], Any] = _C._current_autograd_node
-FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
-BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"
-"""What `backward` and `grad` both call, and look up each time."""
-RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 """On the stack once for each module that is being called, with the module as `self`."""
 children_of: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_modules")
@@ -230,252 +127,6 @@ def allocations(profile: Any) -> list[int]:
         if event.name() == "[memory]" and event.device_type().name == "CPU"
     ]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-
-
-INDUCTOR_ALLOCATORS = {"cpu": "empty_strided_cpu", "cuda": "empty_strided_cuda"}
-INDUCTOR_RUNTIME = _C._dynamo.guards
-"""Has those allocators, with a leading underscore. Generated modules copy them at import."""
-
-
-def inductor_modules() -> list[Any]:
-    cache = sys.modules.get("torch._inductor.codecache")
-    return list(cache.PyCodeCache.modules) if cache and hasattr(cache, "PyCodeCache") else []
-
-
-# Operators
-
-
-def schema(operator: Operator) -> Any:
-    """None for a higher-order operator."""
-    return operator._schema if isinstance(operator, torch._ops.OpOverload) else None
-
-
-def entry(operator: Operator) -> Callable[..., Any]:
-    """Calls the operator with one Python frame less."""
-    return operator._op if type(operator) is torch._ops.OpOverload else operator
-
-
-def has_kernel(operator: Operator, key: str) -> bool:
-    name = operator.name()
-    return bool(
-        _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
-    )
-
-
-def decompose(operator: Operator, args: Any, kwargs: Any) -> Any:
-    """Run the C++ kernel of a composite operator."""
-    return operator._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
-
-
-def conv_backend(*args: Any) -> str:
-    return str(_C._select_conv_backend(*args).name)
-
-
-def raw_stream(device: torch.device) -> int:
-    return int(_C._cuda_getCurrentRawStream(device.index))
-
-
-def _keys(*names: str) -> Any:
-    keys = _C.DispatchKeySet(getattr(_Key, names[0]))
-    for name in names[1:]:
-        keys = keys.add(getattr(_Key, name))
-    return keys
-
-
-_ABOVE_MODES = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_Key.Python)
-_LAZY_BITS = _keys("Conjugate", "Negative", "ZeroTensor")
-_VERSIONS = _keys("ADInplaceOrView")
-_DEFAULT_INCLUDE = _keys("BackendSelect", "ADInplaceOrView")
-_BACKEND_ONLY = _ABOVE_MODES - _LAZY_BITS
-_VIEWS_ONLY = _ABOVE_MODES - _VERSIONS
-"""With the conjugate key on, even assigning to `.data` makes a resolved copy."""
-
-
-def backend_only() -> Any:
-    """A guard under which operators go straight to their kernels: no autograd, autocast or mode."""
-    return _C._ForceDispatchKeyGuard(_DEFAULT_INCLUDE, _BACKEND_ONLY)
-
-
-def views_only() -> Any:
-    """As `backend_only`, but views share version counters. It can be entered again once left."""
-    return _C._ForceDispatchKeyGuard(_DEFAULT_INCLUDE, _VIEWS_ONLY)
-
-
-def as_without_mode(versions: bool, autocast: tuple[str, ...]) -> Any:
-    """A guard that gives a kernel's inner calls back what a mode's handler switches off.
-
-    They obey conjugate bits again; with `versions` their writes bump version counters; and the
-    keys in `autocast` apply to them if they did to the outer call.
-    """
-    excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_BITS
-    if versions:
-        excluded = excluded - _VERSIONS
-    if autocast:
-        with _C._RestorePythonTLSSnapshot():
-            outside = _C._dispatch_tls_local_exclude_set()
-        for name in autocast:
-            if not outside.has(getattr(_Key, name)):
-                excluded = excluded - _keys(name)
-    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
-
-
-# Process-wide settings that change what a kernel computes
-
-
-class Setting(NamedTuple):
-    get: Callable[[], Any]
-    set: Callable[[Any], object]
-    not_for_matmul: bool = False
-
-
-def _switch(name: str) -> Setting:
-    setter = getattr(_C, f"_set_{name}")
-    return Setting(
-        getattr(_C, f"_get_{name}"),
-        lambda value: setter(*value) if isinstance(value, tuple) else setter(value),
-        name.startswith(("nnpack", "cudnn", "linalg")),
-    )
-
-
-def _precision(backend: str, operator: str) -> Setting:
-    return Setting(
-        partial(_C._get_fp32_precision_getter, backend, operator),
-        partial(_C._set_fp32_precision_setter, backend, operator),
-        operator != "matmul",
-    )
-
-
-GRAD_MODE = Setting(torch.is_grad_enabled, _C._set_grad_enabled)
-DETERMINISM = [
-    Setting(
-        _C._get_deterministic_algorithms,
-        lambda on: _C._set_deterministic_algorithms(
-            on, warn_only=_C._get_deterministic_algorithms_warn_only()
-        ),
-    ),
-    Setting(
-        _C._get_deterministic_algorithms_warn_only,
-        lambda on: _C._set_deterministic_algorithms(
-            _C._get_deterministic_algorithms(), warn_only=on
-        ),
-    ),
-]
-LIBRARY_SETTINGS = {
-    "cpu": [
-        *map(_switch, ("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled")),
-        _switch("cpu_allow_fp16_reduced_precision_reduction"),
-        *(_precision("mkldnn", operator) for operator in ("matmul", "conv", "rnn")),
-    ],
-    "cuda": [
-        *map(_switch, ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")),
-        *map(_switch, ("blas_preferred_backend", "linalg_preferred_backend")),
-        _switch("cublas_allow_fp16_reduced_precision_reduction"),
-        _switch("cublas_allow_bf16_reduced_precision_reduction"),
-        _switch("cublas_allow_fp16_accumulation"),
-        *(_precision("cuda", operator) for operator in ("matmul", "conv", "rnn")),
-    ],
-}
-
-
-# The stacks of dispatch modes and saved-tensor hooks. Ours go at the bottom of each: there the mode
-# sees the operators that really run, the user's hooks win, and blocks can end in any order.
-
-
-class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # `never_compiled` does it for less
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-
-class Tripwire(TorchFunctionMode):
-    """Notices any call to PyTorch from Python. Kernels and backward formulas pass it by."""
-
-    def trip(self) -> None:
-        raise NotImplementedError
-
-    @never_compiled
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.trip()
-        return func(*args, **(kwargs or {}))
-
-
-def trip_wires() -> None:
-    """For calls that no torch function mode hears of."""
-    if _C._is_torch_function_mode_enabled():
-        for index in range(_C._len_torch_function_stack()):
-            if isinstance(mode := _C._get_function_stack_at(index), Tripwire):
-                mode.trip()
-
-
-def can_lay_wires() -> bool:
-    return not _C._is_torch_function_all_disabled()
-
-
-def _restack_modes(change: Callable[[list[Any]], list[Any]]) -> None:
-    stack = [_C._pop_torch_dispatch_stack(None) for _ in range(modes_below())]
-    for mode in change(stack[::-1]):
-        _C._push_on_torch_dispatch_stack(mode)
-
-
-def our_mode() -> Any:
-    """Autograd carries the stack to its own threads, so this works in backward too."""
-    stack = (_C._get_dispatch_stack_at(index) for index in range(modes_below()))
-    return next((mode for mode in stack if isinstance(mode, Mode)), None)
-
-
-def install_mode(mode: Mode) -> None:
-    _restack_modes(lambda stack: [mode, *stack])
-
-
-def reinstall_mode(mode: Mode) -> None:
-    _restack_modes(lambda stack: [mode, *(other for other in stack if other is not mode)])
-
-
-def remove_mode() -> None:
-    _restack_modes(lambda stack: [mode for mode in stack if not isinstance(mode, Mode)])
-
-
-@contextmanager
-def pushed(mode: Mode) -> Iterator[None]:
-    """Let a mode see the operators that its own handler calls."""
-    _C._push_on_torch_dispatch_stack(mode)
-    try:
-        yield
-    finally:
-        _C._pop_torch_dispatch_stack(None)
-
-
-Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
-HOOK_SWITCHES = _C._autograd, "_saved_tensors_hooks_disable", "_saved_tensors_hooks_enable"
-
-
-def _restack_hooks(change: Callable[[list[Hooks]], list[Hooks]]) -> list[Hooks]:
-    stack: list[Hooks] = []
-    while (hooks := _C._autograd._top_saved_tensors_default_hooks(True)) is not None:
-        stack.insert(0, hooks)
-        _C._autograd._pop_saved_tensors_default_hooks()
-    for hooks in change(stack):
-        _C._autograd._push_saved_tensors_default_hooks(*hooks)
-    return stack
-
-
-def install_hooks(hooks: Hooks) -> None:
-    if _C._autograd._saved_tensors_hooks_is_enabled():
-        _restack_hooks(lambda stack: [hooks, *stack])
-
-
-def remove_hooks(hooks: Hooks) -> bool:
-    return hooks in _restack_hooks(lambda stack: [other for other in stack if other != hooks])
-
-
-def top_hooks() -> Hooks | None:
-    return _C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[no-any-return]
 
 
 # For the leak tools

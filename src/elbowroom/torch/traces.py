@@ -6,24 +6,20 @@ from collections.abc import Callable
 
 from elbowroom.core.errors import BadValue
 from elbowroom.core.settings import Settings
+from elbowroom.planning.drawing import StepLog
+from elbowroom.planning.simulator import decode
 from elbowroom.planning.trace import Trace
-from elbowroom.torch import session
+from elbowroom.torch.blocks import Block
 
 
 def trace_of(step: Callable[[], object], extra: int, device: str = "cpu") -> Trace:
-    """Run a forward and backward twice within `extra` bytes, which must be too few for it.
+    """Run a forward and backward within `extra` bytes, which must be too few for it.
 
     The trace does not depend on what was evicted, so it can be simulated in any room.
     """
-    settings, traces = Settings(extra=extra, device=device), list[Trace]()
-    for _ in range(2):
-        block, failed = session.current().open(settings), True
-        try:
-            block.engine.routines[block.account].on_trace = traces.append
-            step()
-            failed = False
-        finally:
-            block.close(failed)
-    if not traces or traces[0].room is None:
-        raise BadValue("the step has to repeat, with a backward, and to need more than its budget.")
-    return traces[0]
+    with Block(Settings(extra=extra, device=device, detail=True)) as block:
+        step()
+    encoded = StepLog(*block.native.log()).trace
+    if encoded is None or (trace := decode(encoded)).room is None:
+        raise BadValue("the step has to have one backward, and to need more than its budget.")
+    return trace

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections import defaultdict
 
 import torch
@@ -12,9 +12,8 @@ from torch import UntypedStorage
 
 from elbowroom.core.sizes import format_size
 from elbowroom.devices import host
-from elbowroom.planning.tiers import OffloadedCopy, Tier
 from elbowroom.planning.trace import Speed
-from elbowroom.torch.offload.pace import Pace
+from elbowroom.torch.engine import native
 from elbowroom.torch.offload.space import Extent, Space
 
 _HALF_LIFE = 256 << 20
@@ -61,10 +60,37 @@ class Meter:
 _meters: defaultdict[tuple[str, torch.device], Meter] = defaultdict(Meter)
 
 
-class MeasuredTier(Tier):
+class OffloadedCopy(ABC):
+    """The bytes of one storage in a tier. Its room there is free again once it is dropped."""
+
+    @abstractmethod
+    def arrive(self) -> bool:
+        """Wait for the copy out, after which the storage may go. False if it failed."""
+
+    @abstractmethod
+    def fetch(self, data: UntypedStorage) -> None:
+        """Start the copy back, into a new storage."""
+
+    @abstractmethod
+    def collect(self) -> None:
+        """Wait for the copy back. Raises `CannotRecompute` unless it is what was sent."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """End any copy that is under way, so that its storage may be changed or freed."""
+
+
+class MeasuredTier(ABC):
+    """The engine calls it for each transfer, often from inside an allocation."""
+
+    problem: str | None = None
+    """Why the latest offload failed, if it did."""
+    waited = 0.0
+    """The total seconds that steps have waited for its transfers, as measured."""
+
     def __init__(self, name: str, device: torch.device, limit: int) -> None:
         self.name, self.device, self.limit = name, device, limit
-        self.meter, self.pace = _meters[name, device], Pace(device)
+        self.meter, self.pace = _meters[name, device], native().Pace()
         self.space, self._is_ready = Space(), False
         self._process, self._probing = os.getpid(), threading.Lock()
 
@@ -98,13 +124,19 @@ class MeasuredTier(Tier):
                 self._is_ready = self.problem is None
                 self.meter.probed |= self._is_ready
 
+    def drain(self) -> int:
+        """Wait for transfers whose copies were dropped. Returns the bytes that they held."""
+        return 0
+
     def speed(self) -> Speed:
+        """In the seconds of the cost model."""
         meter, share = self.meter, _share_of_copying(self.device)
         tolls = _LAUNCH * max(share, 1), float(meter.busy) * share
         measured = Speed(meter.latency, float(meter.write), float(meter.read), *tolls)
         return measured.slowed(1 / self.pace.ratio())
 
     def send(self, data: UntypedStorage) -> OffloadedCopy | None:
+        """Start to copy a storage out. None if there is no room."""
         if not self._is_ready:
             return None
         extent = self.space.take(data.nbytes())

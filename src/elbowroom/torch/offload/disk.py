@@ -24,12 +24,11 @@ from xxhash import xxh3_64
 
 from elbowroom.core.errors import CannotRecompute
 from elbowroom.devices.disks import BLOCK, ScratchFile, check_folder
-from elbowroom.planning.tiers import OffloadedCopy
 from elbowroom.torch import private
-from elbowroom.torch.layouts import bytes_of
-from elbowroom.torch.offload.base import MeasuredTier, Meter, Rate
-from elbowroom.torch.offload.pace import mark
+from elbowroom.torch.offload.base import MeasuredTier, Meter, OffloadedCopy, Rate
+from elbowroom.torch.offload.events import mark
 from elbowroom.torch.offload.space import Extent, whole_blocks
+from elbowroom.torch.private import bytes_of
 
 _CHUNK = 4 << 20
 _PROBES = 3

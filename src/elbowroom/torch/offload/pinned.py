@@ -15,13 +15,11 @@ from torch import UntypedStorage
 
 from elbowroom.devices import host
 from elbowroom.devices.disks import BLOCK
-from elbowroom.planning.tiers import OffloadedCopy
 from elbowroom.planning.trace import Speed
-from elbowroom.torch import private
-from elbowroom.torch.layouts import bytes_of
-from elbowroom.torch.offload.base import MeasuredTier
-from elbowroom.torch.offload.pace import between, finished, mark
+from elbowroom.torch.offload.base import MeasuredTier, OffloadedCopy
+from elbowroom.torch.offload.events import between, finished, mark
 from elbowroom.torch.offload.space import Extent
+from elbowroom.torch.private import bytes_of
 
 _SLAB = 64 << 20
 """A power of two, to which PyTorch would round it up."""
@@ -141,8 +139,7 @@ class _PinnedCopy(OffloadedCopy):
 
     def _begin(self, storage: UntypedStorage, writes: bool) -> None:
         stream = torch.cuda.current_stream(self._pinned.device)
-        with private.backend_only():
-            self._copying = storage, stream, self._pinned.copy(storage, self._extent, writes)
+        self._copying = storage, stream, self._pinned.copy(storage, self._extent, writes)
 
 
 def _pin(nbytes: int) -> UntypedStorage:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -16,11 +17,11 @@ from elbowroom.core.settings import Settings
 from elbowroom.core.sizes import Share, format_size
 from elbowroom.core.trials import Demand, Trial
 from elbowroom.devices import host, malloc, rlimits
-from elbowroom.planning.accounts import Account, Ceiling
-from elbowroom.planning.gauges import TensorBytes
-from elbowroom.planning.probes import Ratchet, Wall
-from elbowroom.torch import cuda, session, targets
-from elbowroom.torch.replayer import OutOfBudget
+from elbowroom.torch import ceilings, cuda, targets
+from elbowroom.torch.blocks import Block
+from elbowroom.torch.ceilings import TENSOR_BYTES, Ceiling
+from elbowroom.torch.engine import native
+from elbowroom.torch.refusals import Breach, OutOfBudget
 from elbowroom.torch.tools.rewinding import Start, optimizers_kept_whole, weight_bytes
 
 MakeStep = Callable[[int], Callable[[], object]]
@@ -45,20 +46,6 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 
-class _Untrimmed(host.Resident):
-    """The resident size of a step that no `limit` watches, so that malloc keeps what it likes."""
-
-    def settle(self, size: int) -> int:
-        return self.poll()
-
-
-class _NoRetry(TensorBytes):
-    """The engine answers a full card by evicting. A plain step would have ended there."""
-
-    def allocation_failed(self, size: int) -> None:
-        raise OutOfBudget("CUDA out of memory. The allocator found no room.")
-
-
 class Trials:
     """Runs `make_step(n)()` for a search. With `evicts` off, `settings` only give the ceiling."""
 
@@ -72,7 +59,8 @@ class Trials:
         known = settings.device is not None or not torch.cuda.device_count()
         self._device = targets.resolve(settings.device) if known else None
         """None until a run has shown where the step computes."""
-        self._walls: list[Wall] = []
+        self._walls: list[Ceiling] = []
+        """The hard ceilings of the run in progress. The budget's is the first."""
         self._refused: tuple[int, str, int | None] | None = None
         """The latest refusal's batch, text and least budget. Its traceback would hold tensors."""
         self._held = 0
@@ -100,7 +88,7 @@ class Trials:
             elif not (n == 1 and self._refused and _ONE_SAMPLE in str(error)):
                 error.add_note(f"largest_batch was trying a batch of {n:,}.")
                 raise
-        missing = [w.refusal.least - w.size for w in self._walls if w.refusal and w.refusal.least]
+        missing = [one.least - wall.native.size for wall, one in self._refusals() if one.least]
         return Trial(n, False, missing=max(missing, default=None), grain=self._grain())
 
     def clean(self) -> None:
@@ -136,18 +124,15 @@ class Trials:
         if self._device is None:
             self._discover(step)
             return Trial(n, True)
-        settings, ratchet = self._tightened(n, machine), None
+        settings = self._tightened(n, machine)
         if self._on_host() and (settings.extra or 0) >= max(machine - self._held, 1):
             self._evicts = False  # the machine is full before this budget evicts anything
-        with self._block(settings, self._evicts, machine) as block:
-            if profile or not self._evicts:
-                ratchet = Ratchet(block.account, self._walls, self._evicts)
-                block.account.ceilings.append(ratchet)
-                block.engine.update_accounts()
+        measures = profile or not self._evicts
+        with self._block(settings, self._evicts, machine, measures) as block:
             step()
-        self._require_a_profile(block.account)
+        self._require_a_profile(block)
         final, self._warm = self._warm and not (profile and self._evicts), True
-        demands = ratchet.demands(on_device) if ratchet else []
+        demands = self._demands(block.ceilings[-1].native, on_device) if measures else []
         if demands and not self._on_host():
             demands.append(Demand([on_host], machine - host.resident() + on_host))
         return Trial(n, True, final, demands, grain=self._grain())
@@ -164,18 +149,18 @@ class Trials:
             )
         self._walls = []
         malloc.trim()
-        on_host = max(host.anonymous() - before - _NOISE, block.account.tensors.level)
+        on_host = max(host.anonymous() - before - _NOISE, block.native.tensors.level)
         return step, on_host, on_host if self._on_host() else self._level() - self._held
 
     def _discover(self, step: Callable[[], object]) -> None:
-        block = session.current().open(replace(self._settings))
+        block = Block(replace(self._settings))
         try:
-            with _closing(block):
+            with block:
                 step()
             self._device, self._warm = targets.CPU, True
         finally:
-            if block.engine.device != targets.CPU:
-                self._device = block.engine.device
+            if block.native and block.device != targets.CPU:
+                self._device = block.device
 
     def _tightened(self, n: int, machine: int) -> Settings:
         """A copy of the settings, so that the user's budget learns nothing from the trials."""
@@ -198,37 +183,61 @@ class Trials:
         return max(limit - max(int((limit - self._held) * _MARGIN), _LEAST_MARGIN), 0)
 
     @contextmanager
-    def _block(self, settings: Settings, evicts: bool, machine: int) -> Iterator[session.Block]:
-        """A block that remembers a refusal, even if the step catches the error."""
-        block = session.current().open(settings)
-        with _closing(block):
-            (own, *others), device = block.account.ceilings, block.engine.device
-            gauge = _Untrimmed() if own.gauge.counts_pages and not evicts else own.gauge
-            self._walls = [Wall(gauge, own.size, evicts)]
+    def _block(
+        self, settings: Settings, evicts: bool, machine: int, measures: bool = False
+    ) -> Iterator[Block]:
+        """A block that remembers a refusal, even if the step catches the error.
+
+        If it `measures`, its last ceiling finds the least memory in which the step can run.
+        """
+
+        def make_ceilings(block: Any, settings: Settings, device: torch.device) -> list[Ceiling]:
+            own, *others = ceilings.of_settings(block, settings, device)
+            memory = ceilings.memory_of(device)
+            if device == targets.CPU and not evicts and own.measure != TENSOR_BYTES:
+                own = ceilings.hard(block, memory, own.native.size, trims=False)
+            own.native.evicts, self._walls = evicts, [own]
             if device == targets.CPU:
                 if settings.extra is not None:
-                    self._walls.append(Wall(_Untrimmed(), machine, evicts=False))
-                self._walls[-1].on_admit = lambda nbytes: self._allow(nbytes + _FOR_CODE)
-                others = others if evicts else []
-            elif not evicts:
-                others = [Ceiling(_NoRetry(), 1 << 62)]
-            block.account.ceilings[:] = [*self._walls, *others]
-            for ceiling in block.account.ceilings:
-                ceiling.tensors = block.account.tensors
-            block.engine.update_accounts()
-            yield block
-        for wall in self._walls:
-            if wall.refusal is not None:  # the step has caught the error, and gone on
-                raise OutOfBudget(f"{device.type.upper()} out of memory. {wall.refusal.problem}")
+                    self._walls.append(ceilings.hard(block, memory, machine, trims=False))
+                    self._walls[-1].native.evicts = False
+                self._walls[-1].native.on_admit(lambda nbytes: allow(nbytes + _FOR_CODE))
+            found = [*self._walls, *(others if evicts else [])]
+            if measures:
+                ratchet = native().Ratchet(block.tensors, [wall.native for wall in self._walls])
+                ratchet.evicts = evicts
+                found.append(Ceiling(ratchet, TENSOR_BYTES))
+            return found
 
-    def _require_a_profile(self, account: Account) -> None:
-        if not account.cost:
+        allow = self._allow
+        with Block(settings, make_ceilings=make_ceilings) as block:
+            yield block
+        for wall, breach in self._refusals():
+            raise OutOfBudget(f"{block.device.type.upper()} out of memory. {breach.problem(wall)}")
+
+    def _refusals(self) -> list[tuple[Ceiling, Breach]]:
+        return [(wall, Breach(*wall.native.refusal)) for wall in self._walls if wall.native.refusal]
+
+    def _demands(self, ratchet: Any, batch: int) -> list[Demand]:
+        """What the finished step has asked of each wall. `batch` bytes were there before it."""
+        found = []
+        for wall, high in zip(self._walls, ratchet.highs, strict=True):
+            levels = [*ratchet.levels, ratchet.size]
+            before = batch * (wall.measure != TENSOR_BYTES)
+            room = wall.native.size - (high - ratchet.size - before)
+            if self._evicts and not wall.native.evicts:
+                levels = [self._walls[0].native.size]  # a real step fills its budget
+            found.append(Demand([before + level for level in levels], room))
+        return found
+
+    def _require_a_profile(self, block: Block) -> None:
+        if not block.native.cost:
             raise BadValue(
-                f"the step ran no PyTorch operator on {account.device}, in this thread. "
+                f"the step ran no PyTorch operator on {block.device}, in this thread. "
                 "largest_batch profiles only PyTorch. For JAX, call .lower() on a function from "
                 "er.jax with each batch's shapes: it raises BudgetExceeded, and runs nothing."
             )
-        if account.evictions and not self._evicts:
+        if block.native.evictions and not self._evicts:
             raise BadValue(
                 "the step enters a budget of its own, which hides how much memory it needs. "
                 "Give that budget to largest_batch as fit."
@@ -242,16 +251,6 @@ class Trials:
 
     def _grain(self) -> float:
         return 0.0 if self._on_host() and self._settings.extra is not None else _GRAIN
-
-
-@contextmanager
-def _closing(block: session.Block) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        block.close(failed=True)
-        raise
-    block.close(failed=False)
 
 
 def _is_about_memory(error: BaseException) -> bool:

@@ -1,0 +1,157 @@
+// How the pool makes room.
+#include "pool/pool.h"
+
+namespace elbowroom {
+
+void Pool::update_accounts() {
+  accounts.update();
+  std::shared_ptr<Tier> tier;
+  for (const auto& account : accounts.all()) {
+    if (account->tier) tier = account->tier;
+  }
+  offloader.use(std::move(tier));
+}
+
+void Pool::new_step() {
+  accounts.new_step();
+  offloader.new_step();
+  pressed = false;
+  loads = 0;
+}
+
+void Pool::follow(const Plan* plan, int64_t first) {
+  planned_.clear();
+  wanted_after_.clear();
+  first_ = first;
+  offloader.follow(plan, first);
+  if (!plan) return;
+  for (const auto& [number, until] : plan->victims) {
+    if (number >= std::ssize(wanted_after_)) wanted_after_.resize(number + 1);
+    wanted_after_[number] = until;
+  }
+}
+
+void Pool::offer(Value& value) {
+  if (!value.held || !value.nbytes) return;
+  if (!offloader.offer(value) && !value.recipe) return;
+  victims_.offer(value);
+  const int64_t number = value.number - first_;
+  if (number >= 0 && number < std::ssize(wanted_after_) && wanted_after_[number] > loads) {
+    planned_.push(value, -wanted_after_[number]);
+  }
+}
+
+void Pool::allow_packing(Value& value, Packing packing) {
+  value.packing = packing;
+  accounts.spare = std::max(accounts.spare, packing.nbytes + packing.scratch);
+}
+
+bool Pool::make_room(Bytes nbytes, bool last_try) {
+  const auto no_room = accounts.admit(nbytes, evict_);
+  if (no_room && !last_try) return false;
+  const auto overshoot = accounts.overshoot();
+  if (const auto& refusal = no_room ? no_room : overshoot) {
+    backend_.refuse(*refusal->account, refusal->breach);
+  }
+  return true;
+}
+
+Bytes Pool::evict(Bytes nbytes) {
+  pressed = true;
+  Bytes freed = offloader.recall_fetched(nbytes);
+  bool reconsidered = false;
+  while (freed < nbytes) {
+    if (const Ref<Value> victim{next_victim()}) {
+      freed += try_evict(*victim);
+    } else if (std::exchange(reconsidered, true) || !victims_.reconsider()) {
+      freed += evict_packed(nbytes - freed);
+      break;
+    }
+  }
+  return freed ? freed : offloader.drain();
+}
+
+bool Pool::is_evictable(Value& value) {
+  return value.held && value.nbytes > accounts.min_size && !value.locks && backend_.isolate(value);
+}
+
+Value* Pool::next_victim() {
+  if (Value* planned = planned_victim()) return planned;
+  return offloader.has_tier() ? offloader.choose() : victims_.take(position);
+}
+
+Value* Pool::planned_victim() {
+  constexpr size_t kLookAhead = 32;
+  std::vector<std::pair<Value*, int64_t>> passed;
+  const Finally put_back([&] {
+    for (const auto& [value, key] : passed) planned_.push(*value, key);
+  });
+  while (!planned_.empty() && -planned_.front_key() > loads && passed.size() < kLookAhead) {
+    const int64_t key = planned_.front_key();
+    Value& value = planned_.pop();
+    if (is_evictable(value) && offloader.is_due(value)) return &value;
+    passed.emplace_back(&value, key);
+  }
+  return nullptr;
+}
+
+Bytes Pool::try_evict(Value& value) {
+  if (value.nbytes <= accounts.min_size) return 0;
+  if (!is_evictable(value)) {
+    victims_.put_off(value);
+    return 0;
+  }
+  backend_.check(value);
+  if (!value.held || !set_aside(value)) return 0;
+  value.release();
+  if (value.hold()) {  // a transfer, or another thread, has taken the storage meanwhile
+    set_packed(value, false);
+    stop_waiting(value);
+    victims_.put_off(value);
+    return 0;
+  }
+  set_held(value, false);
+  if (value.offloaded) offloader.evicted(value);
+  for (const auto& account : accounts.all()) {
+    ++account->evictions;
+    if (value.packed) account->packed_bytes += value.nbytes;
+    if (value.offloaded) account->offloaded_bytes += value.nbytes;
+  }
+  backend_.evicted(value);
+  return value.nbytes - (value.packed ? value.packing.nbytes : 0);
+}
+
+bool Pool::set_aside(Value& value) {
+  if (offloader.has_tier() || value.offloaded) return offloader.set_aside(value);
+  return pack_or_make_pending(value);
+}
+
+bool Pool::pack_or_make_pending(Value& value) {
+  const Packing& packing = value.packing;
+  if (value.pending || !packs_cheaper(value) || !accounts.fits(packing.nbytes + packing.scratch) ||
+      !backend_.pack(value)) {
+    return make_pending(value);
+  }
+  set_packed(value, true);
+  accounts.step.recompute_cost += packing.cost;
+  return true;
+}
+
+// The last resort: packed values go too, to be recomputed from the start.
+Bytes Pool::evict_packed(Bytes nbytes) {
+  Bytes freed = 0;
+  while (!replaying_ && freed < nbytes && !packed_.empty()) {  // a replay counts on those it found
+    const Ref<Value> value(&packed_.pop());
+    bool pending = false;
+    {
+      const Scoped as_if_absent(value->packed, false);
+      pending = make_pending(*value);
+    }
+    if (!pending) continue;
+    set_packed(*value, false);
+    freed += value->packing.nbytes;
+  }
+  return freed;
+}
+
+}  // namespace elbowroom

@@ -1,0 +1,67 @@
+// A step as a list of events, and the plan that Python makes from it. planning/trace.py says what
+// each field means.
+#pragma once
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "pool/values.h"
+
+namespace elbowroom {
+
+// A tier makes one transfer at a time, while the step goes on.
+struct Speed {
+  double latency = 0;
+  double write = 0, read = 0;   // seconds for each byte
+  double launch = 0, busy = 0;  // what even a hidden transfer takes from the step: each, and a byte
+
+  double toll(Bytes nbytes) const { return launch + static_cast<double>(nbytes) * busy; }
+  Speed slowed(double by) const {
+    return {latency * by, write * by, read * by, launch * by, busy * by};
+  }
+};
+
+struct Event {
+  enum Kind : uint8_t { kOperator, kSave, kRelease, kLoad, kDrop };
+  Kind kind = kOperator;
+  int handle = 0, value = 0;
+  Bytes need = 0, other = 0;
+  double cost = 0;
+  std::vector<int> inputs, made;
+  std::vector<std::pair<int, int>> written;
+  std::optional<Bytes> replay;
+};
+
+struct TracedValue {
+  Bytes nbytes = 0;
+  bool movable = false;
+  Packing packing;
+};
+
+struct Trace {
+  std::vector<Event> events;
+  size_t turn = 0;
+  std::vector<TracedValue> values;
+  std::optional<Bytes> room;
+  Bytes min_size = 0;
+  std::optional<Speed> tier;
+  Bytes tier_bytes = kUnlimited;
+};
+
+// A value's number, and how many loads backward makes before it wants that value.
+using Choices = std::vector<std::pair<int, int64_t>>;
+
+// A plan never evicts by itself. So if a step has more room than the one that was planned, less is
+// evicted, and if it has less, the online policy finds the rest.
+struct Plan {
+  Choices victims;     // of those that can go, the one that is wanted last goes first
+  Choices sends;       // these are sent to the tier as soon as the program lets go of them
+  Bytes headroom = 0;  // what fetching ahead has to leave free
+  bool offloads = true;  // if not, a tier takes only what has no recipe
+  // What it expects, in modelled seconds.
+  double step_cost = 0, recompute_cost = 0;
+  double may_wait = 0;  // for its tier, and still beat a plan that offloads nothing
+};
+
+}  // namespace elbowroom

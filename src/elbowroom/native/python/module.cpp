@@ -1,0 +1,94 @@
+// The extension module. torch/engine.py loads it, and calls `install` first.
+#include "python/callbacks.h"
+#include "torch/internals.h"
+#include "torch/session.h"
+
+namespace elbowroom {
+namespace {
+
+py::handle tensor_type;
+
+const at::Tensor& tensor_of(const py::handle& object) {
+  if (!PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr()))) {
+    throw py::type_error("a tensor is needed");
+  }
+  return from_python(object.ptr());
+}
+
+void connect_host(const py::function& saving, const py::function& place, const py::type& error) {
+  host().place = callback<int, int64_t>(place);
+  host().saving = [held = Held(saving)](const at::Tensor& tensor) -> std::optional<Saving> {
+    const py::gil_scoped_acquire gil;
+    const py::object how =
+        call_python(held.get(), py::reinterpret_steal<py::object>(to_python(tensor)));
+    if (how.is_none()) return {};
+    const auto [is_input, stays] = how.cast<std::pair<bool, bool>>();
+    return Saving{is_input, stays};
+  };
+  host().cannot_recompute = [held = Held(error)](const std::string& why) {
+    const py::gil_scoped_acquire gil;
+    PyErr_SetString(held.get().ptr(), why.c_str());
+    throw py::error_already_set();
+  };
+  host().guarded = [](c10::function_ref<PyObject*()> function) -> PyObject* {
+    try {
+      return function();
+    } catch (py::error_already_set& failure) {
+      failure.restore();
+    } catch (const std::exception& failure) {
+      PyErr_SetString(PyExc_RuntimeError, failure.what());
+    }
+    return nullptr;
+  };
+}
+
+void install(const py::kwargs& given) {
+  shield = given["shield"].cast<py::function>().release();
+  tensor_type = given["tensor"].cast<py::type>().release();
+  set_parameter_type(given["parameter"].ptr());
+  connect_host(given["saving"], given["place"], given["cannot_recompute"].cast<py::type>());
+  OperatorTable table;
+  table.names = given["operators"].cast<decltype(table.names)>();
+  table.seconds_per_element = given["seconds"].cast<decltype(table.seconds_per_element)>();
+  Session::install(std::move(table));
+}
+
+// Calls a function with each engine of the session that manages this thread.
+template <class Function>
+void for_each_engine(const Function& function) {
+  const Session* session = Session::current();
+  if (!session) return;
+  for (const auto& engine : session->engines()) function(*engine);
+}
+
+// Given `SavedTensor.data`: the very object that plain autograd would hand back, or None.
+py::object original(const py::handle& data) {
+  const bool ours = PyTuple_CheckExact(data.ptr()) && py::len(data) == 3 &&
+                    PyCapsule_IsValid(PyTuple_GET_ITEM(data.ptr(), 0), kHandleCapsule);
+  if (!ours || PyTuple_GET_ITEM(data.ptr(), 2) != Py_True) return py::none();
+  return py::reinterpret_borrow<py::object>(PyTuple_GET_ITEM(data.ptr(), 1));
+}
+
+}  // namespace
+}  // namespace elbowroom
+
+PYBIND11_MODULE(_engine, module) {  // NOLINT
+  using namespace elbowroom;        // NOLINT(google-build-using-namespace)
+  bind_stores(module);
+  bind_blocks(module);
+  bind_simulator(module);
+  module.def("install", &install);
+  module.def("original", &original);
+  module.def("counted_bytes", &counted_bytes);
+  module.def("is_managing", [] { return Session::current() != nullptr; });
+  module.def("is_flagged", [](const py::handle& tensor) {
+    const c10::TensorImpl& impl = *tensor_of(tensor).unsafeGetTensorImpl();
+    return is_dense(impl) && flag::is_set(*storage_of(impl));
+  });
+  module.def("meet_weight", [](const py::handle& tensor) {
+    for_each_engine([&](Engine& engine) { engine.meet_weight(tensor_of(tensor)); });
+  });
+  module.def("before_resize", [](const py::handle& tensor) {
+    for_each_engine([&](Engine& engine) { engine.before_resize(tensor_of(tensor).storage()); });
+  });
+}

@@ -1,0 +1,53 @@
+// One entry into a budget.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "pool/plans.h"
+#include "torch/host.h"
+#include "torch/transfers.h"
+
+namespace elbowroom {
+
+// Parts of a block that were not managed. torch/blocks.py has the words.
+enum Note : uint8_t { kOtherHooks = 1, kTransforms = 2, kNotDense = 4 };
+
+struct Block final : Account {
+  // What the journal keeps for it.
+  struct Levels {
+    Bytes base = 0;     // its tensors as the step began
+    Bytes unsaved = 0;  // what the program held beside the saved tensors, as backward began
+    Bytes plain = 0;    // the most that they would have been without a budget, lately
+    Bytes new_gradients = 0;
+    Bytes counted_at = -1;
+    std::array<Bytes, 2> weights{}, gradients{};  // met since the last step; see `StepLog`
+  };
+
+  Gauge& shown() const { return *ceilings.front()->gauge; }
+  bool counts(const StorageRecord& record) const { return record.serial >= first_serial; }
+
+  std::shared_ptr<Engine> engine;  // until it is closed
+  int64_t first_serial = 0;
+  bool detail = false, is_open = false;
+  bool failed = false, ran_backward = false;  // once it is closed
+  std::shared_ptr<Plans> plans;
+  std::shared_ptr<Store> store;
+  // Throws the user's error. It is given what is in memory, and the bytes that a tier could take.
+  std::function<void(const Breach&, const std::vector<Kept>&, Bytes)> refuse;
+  // If set: the block has named no device, and this moves it to the first accelerator it uses.
+  std::function<void(c10::Device)> move;
+  std::function<void()> on_close;
+
+  bool training = false;  // something has been saved
+  Bytes surprise = 0;     // what earlier blocks saw appear unannounced
+  uint8_t notes = 0;
+  EventLog log;
+  Levels levels;
+  std::map<Reason, Bytes> kept_bytes;
+};
+
+inline Block& block_of(Account& account) { return static_cast<Block&>(account); }
+
+}  // namespace elbowroom

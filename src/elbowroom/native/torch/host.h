@@ -1,0 +1,45 @@
+// What every engine asks of Python. None of it is asked for an ordinary operator, but the place
+// under `detail`.
+#pragma once
+
+#include <Python.h>
+//
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include <functional>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+namespace elbowroom {
+
+// How a tensor is being saved.
+struct Saving {
+  bool is_input;  // of the node that saves it
+  bool stays;     // its backward could tell a rebuilt tensor from this one
+};
+
+struct Host {
+  // For a tensor that a custom function or a checkpoint saves. Nothing for any other.
+  std::function<std::optional<Saving>(const at::Tensor&)> saving;
+  // The number of the module and source line that this thread is at. It is given a number that
+  // changes from step to step.
+  std::function<int(int64_t)> place;
+  // Throws `er.CannotRecompute`.
+  std::function<void(const std::string&)> cannot_recompute;
+  // Calls a function for Python. If that throws, sets the Python error and returns null.
+  std::function<PyObject*(c10::function_ref<PyObject*()>)> guarded;
+};
+
+inline Host& host() {
+  static Host& only = *new Host;  // never freed: it holds Python objects
+  return only;
+}
+
+[[noreturn]] inline void cannot_recompute(const std::string& why) {
+  host().cannot_recompute(why);
+  throw std::runtime_error(why);
+}
+
+}  // namespace elbowroom

@@ -1,0 +1,227 @@
+#include "torch/journal.h"
+
+#include "torch/internals.h"
+
+namespace elbowroom {
+namespace {
+
+void show_weights(Block& block) {
+  StepLog& step = block.log.step();
+  for (size_t older = 0; older < 2; ++older) {
+    step.weights[older] = std::max(step.weights[older], block.levels.weights[older]);
+    step.gradients[older] = std::max(step.gradients[older], block.levels.gradients[older]);
+  }
+}
+
+bool explains_itself(Reason why) {
+  return why == Reason::kGradient || why == Reason::kCopy || why == Reason::kExisting ||
+         why == Reason::kUnannounced || why == Reason::kPacked;
+}
+
+}  // namespace
+
+void Journal::update() {
+  detail_ = false;
+  static std::atomic<int64_t> rounds = 0;
+  round_ = ++rounds;
+  for_each_block([&](Block& block) {
+    detail_ = detail_ || block.detail;
+    block.levels.weights = block.levels.gradients = {};
+  });
+}
+
+void Journal::begin_step() {
+  in_step_ = true;
+  for_each_block([](Block& block) {
+    block.log.begin_step();
+    block.levels.base = block.tensors->level();
+    block.levels.new_gradients = 0;
+    show_weights(block);
+  });
+}
+
+void Journal::begin_backward() {
+  in_backward_ = backward_ran = true;
+  backward_serial_ = next_serial();
+  for_each_block([&](Block& block) {
+    block.tensors->poll();
+    const Bytes level = block.tensors->level();
+    block.levels.unsaved = level - block.levels.base - pool_.totals.held;
+    if (block.detail && block.log.step().kept.empty()) block.log.step().kept = census(block, false);
+    // Counting is linear, so a graph with many backwards is counted as it grows.
+    if (level <= block.levels.counted_at) return;
+    block.levels.counted_at = level + level / 8;
+    count_kept(block);
+  });
+}
+
+void Journal::end_backward(bool keeps_graph) {
+  in_backward_ = false;
+  Bytes made = 0;
+  storages_.for_each([&](const StorageRecord& record) {
+    if (record.why == Reason::kGradient && record.serial >= backward_serial_) made += record.nbytes;
+  });
+  for_each_block([&](Block& block) {
+    ++block.log.step().backwards;
+    block.levels.new_gradients += made;
+  });
+  if (!keeps_graph) end_step();
+}
+
+void Journal::end_step() {
+  if (std::exchange(in_step_, false)) update();
+}
+
+void Journal::close(Block& block) {
+  if (!block.log.steps) show_weights(block);
+  if (block.kept_bytes.empty()) count_kept(block);
+  for (const auto& ceiling : block.ceilings) ceiling->gauge->poll();
+  block.log.raise_last(block.shown().crest);
+}
+
+// A leaf that the block made, as checkpointing or a gradient penalty does, is no weight.
+void Journal::meet(StorageRecord& record, const at::Tensor& tensor) {
+  if (record.found_in == round_) return;
+  const at::TensorBase& base = base_of(tensor);
+  const bool trains = base.requires_grad() && base.is_leaf();
+  if (!is_python_parameter(*base.unsafeGetTensorImpl()) && (record.serial || !trains)) return;
+  record.weight = true;
+  record.found_in = round_;
+  const at::Tensor& gradient = trains ? base.unsafeGetTensorImpl()->grad() : at::Tensor();
+  const bool has_gradient = gradient.defined() && is_dense(*gradient.unsafeGetTensorImpl());
+  const StorageRecord* other =
+      has_gradient ? storages_.find(storage_of(*gradient.unsafeGetTensorImpl())) : nullptr;
+  for_each_block([&](Block& block) {
+    const bool all = block.shown().counts_all();
+    block.levels.weights[!all && !block.counts(record)] += record.nbytes;
+    if (has_gradient) {
+      const bool older = !all && !(other && block.counts(*other));
+      block.levels.gradients[older] += size_of(*gradient.unsafeGetTensorImpl());
+    }
+    if (in_step_) show_weights(block);
+  });
+}
+
+void Journal::allocated() {
+  for_each_block([&](Block& block) {
+    const Bytes plain = block.tensors->level() + pool_.totals.absent - pool_.totals.surplus;
+    block.levels.plain = std::max(block.levels.plain, plain);
+  });
+}
+
+void Journal::saved(const StorageRecord& record) {
+  if (!detail_ || record.saved || record.weight || !record.serial) return;
+  const int where = record.place ? record.place : place();
+  for_each_block([&](Block& block) {
+    if (block.detail) block.log.step().tallies[where].saved_bytes += record.nbytes;
+  });
+}
+
+void Journal::evicted(const Value& value) {
+  for_each_block([&](Block& block) {
+    block.log.step().evicts = true;
+    if (!block.detail) return;
+    Tally& tally = block.log.step().tallies[value.place];
+    ++tally.evictions;
+    tally.evicted_bytes += value.nbytes;
+  });
+}
+
+void Journal::replayed(int place, double cost) {
+  for_each_block([&](Block& block) {
+    block.log.step().evicts = true;
+    if (!block.detail) return;
+    Tally& tally = block.log.step().tallies[place];
+    ++tally.recomputed_ops;
+    tally.recompute_seconds += cost;
+  });
+  read(place, true);
+}
+
+void Journal::read(int place, bool replayed) {
+  for_each_block([&](Block& block) { read(block, place, replayed); });
+}
+
+// No storage announces its death, so the layers are worked out from what the step has added.
+void Journal::read(Block& block, int place, bool replayed) const {
+  Gauge& gauge = block.shown();
+  Block::Levels& levels = block.levels;
+  if (block.detail) gauge.poll();
+  const Bytes tensors = block.tensors->level(), added = tensors - levels.base;
+  const Bytes plain = std::max(std::exchange(levels.plain, -kUnlimited),
+                               tensors + pool_.totals.absent - pool_.totals.surplus);
+  Reading reading;
+  reading.level = std::max(std::exchange(gauge.crest, 0), gauge.level());
+  reading.plain = plain + gauge.level() - tensors;
+  reading.place = place;
+  Phase phase = Phase::kForward;
+  if (in_backward_) {
+    phase = Phase::kBackward;
+    reading.activations = std::max<Bytes>(pool_.totals.held + levels.unsaved, 0);
+    reading.gradients = added - reading.activations;
+  } else if (in_step_) {
+    reading.gradients = levels.new_gradients;
+    reading.activations = added - reading.gradients;
+  } else {
+    phase = Phase::kNoGraph;
+    reading.gradients = levels.new_gradients;
+    block.log.floor = std::max(block.log.floor, plain);
+  }
+  block.log.add(phase, reading, replayed);
+}
+
+Reason Journal::reason(const StorageRecord& record, bool pinned) const {
+  if (record.weight) return Reason::kWeight;
+  const TensorValue* value = record.current.get();
+  const bool referenced = value && value->references;
+  const bool offloads = referenced && value->movable && pool_.offloader.has_tier();
+  if (!(value && value->recipe) && (!offloads || (pinned && record.sealed))) {
+    const Reason why = value ? value->why : record.why;
+    if (record.saved || referenced || explains_itself(why)) return why;
+    return why == Reason::kNoGrad && backward_ran ? Reason::kState : Reason::kInUse;
+  }
+  if (!referenced) return Reason::kInUse;
+  if (record.nbytes <= pool_.accounts.min_size) return Reason::kSmall;
+  return pinned ? Reason::kInUse : Reason::kRoom;
+}
+
+std::vector<Kept> Journal::census(Block& block, bool pinned, const char* running,
+                                  Bytes taken) const {
+  std::vector<Kept> kept;
+  const bool everything = pinned && block.shown().counts_all();
+  Bytes unlisted = block.tensors->level() - taken;
+  storages_.for_each([&](const StorageRecord& record) {
+    if (!record.nbytes || !(everything || block.counts(record))) return;
+    if (block.counts(record)) unlisted -= record.nbytes;
+    kept.push_back({record.nbytes, record.label.text(), reason(record, pinned), record.place});
+  });
+  if (taken > 0) {
+    kept.push_back({taken, c10::str("the results and workspace of ", running), Reason::kInUse, 0});
+  }
+  if (unlisted > 0) kept.push_back({unlisted, "buffers and scalars", Reason::kUnannounced, 0});
+  return kept;
+}
+
+void Journal::count_kept(Block& block) const {
+  std::array<Bytes, static_cast<size_t>(Reason::kSideStream) + 1> sums{};
+  Bytes unlisted = block.tensors->level();
+  storages_.for_each([&](const StorageRecord& record) {
+    if (!block.counts(record)) return;
+    sums[static_cast<size_t>(reason(record, false))] += record.nbytes;
+    unlisted -= record.nbytes;
+  });
+  sums[static_cast<size_t>(Reason::kUnannounced)] += std::max<Bytes>(unlisted, 0);
+  block.kept_bytes.clear();
+  for (size_t index = 0; index < sums.size(); ++index) {
+    if (sums[index]) block.kept_bytes[static_cast<Reason>(index)] = sums[index];
+  }
+}
+
+void Journal::refused(Block& block, const std::vector<Kept>& kept) {
+  show_weights(block);
+  read(block, 0, true);
+  --block.log.step().phases.back().replays;
+  block.log.refuse(kept);
+}
+
+}  // namespace elbowroom

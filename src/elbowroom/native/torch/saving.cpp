@@ -1,0 +1,102 @@
+// An engine's side of autograd's saved tensors.
+#include "torch/engine.h"
+#include "torch/internals.h"
+
+namespace elbowroom {
+
+void Engine::save(Handle& handle, const at::Tensor& given, Saving how) {
+  const Lock lock(*this);
+  if (!lock.is_outermost()) return handle.keep(given, how.is_input);
+  const bool backward = advance();
+  const at::Tensor tensor = backward && how.is_input ? handles.original_of(given) : given;
+  if (!has_graph_ || !pool.accounts.innermost().enforced ||
+      !block_of(pool.accounts.innermost()).training) {
+    begin_graph();
+  }
+  follow();
+  if (!backward && !journal.in_step()) journal.begin_step();
+
+  StorageRecord& record = record_of(tensor);
+  if (record.flagged && !record.parameter) watch.look(record);  // a raw kernel may have filled it
+  if (!record.parameter && tensor.requires_grad() && is_parameter(tensor)) {
+    record.parameter = how.stays = true;
+    journal.meet(record, tensor);
+  }
+  journal.saved(record);
+  record.saved = true;
+  record.sealed = false;
+  if (streams.on_side()) {
+    watch.expose(record, true);
+    how.stays = true;
+  }
+  if (how.stays) {
+    record.stays = true;
+    record.value().movable = false;
+    record.value().forget(Reason::kInUse);
+  }
+
+  handle.engine = shared_from_this();
+  handles.add();
+  // A weight's `.data` may be replaced to free it, so nothing but its own tensor may hold that.
+  if (how.stays || record.parameter || !(record.can_move() || record.value().recipe)) {
+    handle.keep(tensor, how.is_input);
+  } else {
+    handles.join(handle, record.value());
+    if (how.is_input) {
+      handle.tensor = tensor;
+    } else {
+      handle.layout.assign(*tensor.unsafeGetTensorImpl());
+    }
+  }
+  handle.position = pool.position = pool.clock;
+  if (following) following->saved(handle);
+}
+
+at::Tensor Engine::load(Handle& handle) {
+  const Lock lock(*this);
+  const bool backward = advance();
+  pool.position = handle.position;
+  if (following) following->loaded(handle);
+  if (!handle.tensor.defined()) {
+    const Ref<TensorValue> value = handle.value;
+    pool.restore(*value);
+    watch.unseal(*handle.value);
+    if (streams.on_side() && handle.value->home) {
+      watch.expose(*handle.value->home, true);
+      streams.lend(handle.value->storage.data_ptr());
+    }
+  } else if (backward && c10::GradMode::is_enabled()) {
+    handles.note_unpacked(handle);
+  }
+  at::Tensor tensor = handle.read();
+  if (backward) pool.offloader.fetch_ahead();
+  return tensor;
+}
+
+at::Tensor Engine::peek(Handle& handle) {
+  const Lock lock(*this);
+  if (handle.tensor.defined()) return handle.tensor;
+  if (!lock.is_outermost() || !handle.value->held || handle.value->offloaded) return {};
+  if (handle.value->home) handle.value->home->sealed = false;
+  return handle.read();
+}
+
+void Engine::copy(const Handle& from, Handle& to) {
+  const Lock lock(*this);
+  to.engine = from.engine;
+  handles.add();
+  to.tensor = from.tensor;
+  to.layout = from.layout;
+  if (!from.value) return;
+  const Scoped clock(pool.clock, from.value->last_use), position(pool.position, pool.position);
+  const Scoped last_use(from.value->last_use, from.value->last_use);
+  handles.join(to, *from.value);
+}
+
+void Engine::drop(Handle& handle) {
+  const Lock lock(*this);
+  if (following) following->dropped(handle);
+  handles.remove(handle);
+}
+
+}  // namespace elbowroom

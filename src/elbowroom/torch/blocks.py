@@ -1,0 +1,234 @@
+"""Entering and leaving a budget. The engine does the work in between."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary, finalize
+
+import torch
+
+from elbowroom.core.errors import BadValue, BudgetExceeded
+from elbowroom.core.settings import Settings
+from elbowroom.planning.planner import plan_encoded
+from elbowroom.report.record import Report
+from elbowroom.torch import ceilings, costs, cuda, offload, private, refusals, targets, wrappers
+from elbowroom.torch.ceilings import Ceiling
+from elbowroom.torch.engine import native
+from elbowroom.torch.offload.base import MeasuredTier
+from elbowroom.torch.private import never_compiled
+from elbowroom.torch.reports import Refused, report_of
+
+MakeCeilings = Callable[[Any, Settings, torch.device], list[Ceiling]]
+"""Given the engine's block, which is not open yet."""
+
+
+@dataclass
+class _Learnt:
+    """What a budget keeps for one device. It would mean nothing to a copy in another process."""
+
+    plans: Any
+    tier: MeasuredTier | None = None
+    store: Any = None
+
+
+class Block:
+    """One entry into a budget. `owner` is what `leave` finds it by."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        owner: int = 0,
+        on_close: Callable[[Report], None] | None = None,
+        make_ceilings: MakeCeilings = ceilings.of_settings,
+    ) -> None:
+        self.settings, self.owner, self.thread = settings, owner, _thread()
+        self._on_close, self._make_ceilings = on_close, make_ceilings
+        self.refused: Refused | None = None
+        self.native: Any = None
+
+    @property
+    def is_open(self) -> bool:
+        """False in a forked child, too."""
+        return bool(self.native and self.native.is_open)
+
+    @never_compiled
+    def open(self) -> Block:
+        # Work on the CPU may only be preparing a batch for a GPU.
+        certain = self.settings.device is not None or not torch.cuda.device_count()
+        try:
+            self._prepare(targets.resolve(self.settings.device), certain)
+            self.thread.session.open(self.owner, self.native)
+            _open.append(self)
+            _sync()
+        except BaseException:
+            self.close(failed=True)
+            raise
+        return self
+
+    @never_compiled
+    def close(self, failed: bool) -> None:
+        """Unless the block has `failed` already, raises if it is found to have been over budget."""
+        if self.is_open:
+            self.thread.session.close(self.native, failed)
+
+    def __enter__(self) -> Block:
+        return self.open()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(failed=kind is not None)
+
+    def reconfigure(self) -> None:
+        """Take up a change to the threshold or the minimum size in `settings`."""
+        if self.settings.threshold is not None:
+            self.ceilings[0].native.move(self.settings.threshold)
+        self.native.min_size = self.settings.min_size
+        self.native.reconfigure()
+
+    def report(self) -> Report:
+        waited = self.tier.waited - self._waited if self.tier else 0.0
+        return report_of(self.native, self.device, self.ceilings, self.refused, self.tier, waited)
+
+    def _prepare(self, device: torch.device, certain: bool) -> None:
+        engine, settings = native(), self.settings
+        cards = device.type == "cuda" or not certain
+        if cards:
+            cuda.prepare(engine, device)
+        learnt = _learnt(settings, device, certain)
+        block = self.thread.session.make_block(
+            str(device), costs.SPEEDS[device.type], cards and torch.backends.cuda.is_built()
+        )
+        self.device, self.tier = device, learnt.tier
+        self.ceilings = self._make_ceilings(block, settings, device)
+        self._waited = self.tier.waited if self.tier else 0.0
+        block.ceilings = [ceiling.native for ceiling in self.ceilings]
+        block.plans, block.store, block.enforced = learnt.plans, learnt.store, certain
+        block.min_size, block.detail = settings.min_size, settings.detail
+        block.surprise = settings.surprise
+        may_move = settings.device is None and device == targets.CPU
+        block.connect(self._refuse, self._move if may_move else None, self._closed)
+        self.native = block
+
+    def _move(self, name: str) -> None:
+        """A block that named no device goes to the first accelerator that it uses."""
+        device, before = torch.device(name), dict(vars(self))
+        if device.type != "cuda":
+            raise BadValue(f"this block computes on {device}; a budget needs cpu or cuda.")
+        try:
+            self._prepare(device, certain=True)
+            self.thread.session.replace(before["native"], self.native)
+        except BaseException:
+            vars(self).update(before)
+            raise
+        finally:
+            if self not in _open:
+                _open.append(self)
+            _sync()
+
+    def _refuse(self, breach: Any, kept: Any, movable: int) -> BudgetExceeded:
+        error, refused = refusals.refuse(
+            self.device, self.ceilings, self.tier, refusals.Breach(*breach), kept, movable
+        )
+        for block in _blocks_of(self.thread):
+            if block.device == self.device:
+                block.refused = refused._replace(least=None)
+        self.refused = refused
+        return error
+
+    def _closed(self) -> None:
+        _sync()
+        if self.native.failed and self.native.ran_backward:
+            _drop_abandoned_nodes()
+        if self.native.training:
+            self.settings.surprise = self.ceilings[0].native.gauge.surprise
+        if self._on_close is not None:
+            self._on_close(self.report())
+
+
+class _Thread:
+    def __init__(self) -> None:
+        self.session = native().Session()
+
+
+class _Sentinel:
+    """Dies with its thread."""
+
+
+_local = threading.local()
+_lock = threading.RLock()
+_open: list[Block] = []
+_known: WeakKeyDictionary[Settings, dict[tuple[torch.device, int], _Learnt]] = WeakKeyDictionary()
+
+
+def open_blocks() -> list[Block]:
+    """This thread's, the outermost first."""
+    return _blocks_of(getattr(_local, "thread", None))
+
+
+def _blocks_of(thread: _Thread | None) -> list[Block]:
+    return [block for block in tuple(_open) if block.thread is thread and block.is_open]
+
+
+def _thread() -> _Thread:
+    if not hasattr(_local, "thread"):
+        _local.thread, _local.sentinel = _Thread(), _Sentinel()
+        finalize(_local.sentinel, _thread_ended, _local.thread, os.getpid()).atexit = False
+    thread: _Thread = _local.thread
+    return thread
+
+
+def _thread_ended(thread: _Thread, process: int) -> None:
+    if process == os.getpid() and _blocks_of(thread):
+        thread.session.abandon()
+        _sync()
+
+
+def _sync() -> None:
+    """Make what is process-wide suit the open blocks. The next call mends an interrupted one."""
+    with _lock:
+        for block in [block for block in _open if not block.is_open]:
+            _open.remove(block)
+        wrappers.switch(native(), on=bool(_open))
+        cuda.cap([one.cap for block in _open for one in block.ceilings if one.cap])
+
+
+def _learnt(settings: Settings, device: torch.device, certain: bool) -> _Learnt:
+    """Plans are not shared among threads, whose engines take no common lock."""
+    known, key = _known.setdefault(settings, {}), (device, threading.get_ident())
+    if key not in known:
+        known[key] = _Learnt(native().Plans(plan_encoded))
+    learnt = known[key]
+    if settings.offload is not None and not (learnt.tier and learnt.tier.is_ours):
+        try:
+            learnt.tier = offload.tier_for(settings, device)
+            learnt.store = native().Store(learnt.tier, learnt.tier.pace)
+        except BadValue:
+            if certain:  # otherwise it does not suit the CPU, and the block may yet move to a GPU
+                raise
+    return learnt
+
+
+def _drop_abandoned_nodes() -> None:
+    """A backward that raised leaves nodes queued, with all that they saved, until the next one."""
+    if private.backward_id() == -1:
+        with private.no_modes(), torch.inference_mode(False), torch.enable_grad():
+            leaf = torch.zeros(0, device=targets.CPU, requires_grad=True)
+            torch.autograd.backward(leaf, leaf.detach())
+
+
+def _after_fork() -> None:
+    """A forked child, such as a DataLoader worker, runs unmanaged, and must not touch CUDA."""
+    global _lock
+    _lock = threading.RLock()
+    if open_blocks():
+        _local.thread.session.abandon()
+    if _open:
+        _open.clear()
+        wrappers.switch(native(), on=False)
+    cuda.forget_caps()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,63 @@
+"""From the engine's counts and event log to a block's report."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from elbowroom.planning.drawing import StepLog, draw
+from elbowroom.report.picture import Point
+from elbowroom.report.reasons import REASONS
+from elbowroom.report.record import Report
+from elbowroom.torch import places
+from elbowroom.torch.ceilings import Ceiling
+from elbowroom.torch.offload.base import MeasuredTier
+
+_NOTES = (
+    "tensors saved under other saved-tensor hooks were left to those",
+    "what torch.func saved for backward was unmanaged",
+    "sparse, nested and subclass tensors were saved, and were kept",
+)
+"""By bit, as in native/torch/blocks.h."""
+
+
+class Refused(NamedTuple):
+    problem: str
+    least: int | None
+
+
+def report_of(
+    block: Any,
+    device: torch.device,
+    ceilings: list[Ceiling],
+    refused: Refused | None,
+    tier: MeasuredTier | None,
+    waited: float,
+) -> Report:
+    shown, refused = ceilings[0].native, refused if block.is_refused else None
+    report = Report(
+        device=str(device),
+        measure=ceilings[0].measure,
+        budget_bytes=shown.size or ceilings[-1].native.size,
+        peak_bytes=max(shown.peak, shown.gauge.high),
+        evictions=block.evictions,
+        recomputed_ops=block.recomputed_ops,
+        offloaded_bytes=block.offloaded_bytes,
+        recompute_share=block.recompute_cost / ((block.cost + block.recompute_cost) or 1),
+        kept_bytes={str(REASONS[why]): nbytes for why, nbytes in block.kept_bytes().items()},
+        notes=tuple(sorted([note for bit, note in enumerate(_NOTES) if block.notes >> bit & 1])),
+        packed_bytes=block.packed_bytes,
+        planned_steps=block.planned_steps,
+        refusal=refused.problem if refused else None,
+        least_bytes=refused.least if refused else None,
+        tier=str(tier) if tier else None,
+        waited_seconds=waited,
+    )
+    time = 1 + block.recompute_cost / (block.cost or 1)
+    kept_to = report.peak_bytes <= report.budget_bytes
+    worked = Point(report.budget_bytes, time, time) if kept_to else None
+    known = places.known[: len(places.known) if block.detail else 1]
+    log = StepLog(*block.log())
+    return report.drawn_by(partial(draw, log, known, block.detail, refused is not None, worked))
