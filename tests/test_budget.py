@@ -202,7 +202,7 @@ def test_an_overshoot_raises_at_the_next_operator_or_on_exit():
     del held
     with fit:
         held = np.ones(1 << 25)
-        with pytest.raises(er.BudgetExceeded, match="is taken already"):
+        with pytest.raises(er.BudgetExceeded, match="does not fit"):
             x + 1
         del held
 

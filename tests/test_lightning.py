@@ -36,10 +36,6 @@ both_packages = pytest.mark.parametrize(
 )
 
 
-def open_blocks():
-    return len(open_blocks())
-
-
 class Automatic:
     """The body of a LightningModule, for either package."""
 
@@ -50,7 +46,7 @@ class Automatic:
         self.seen = set()
 
     def note(self, place):
-        self.seen.add((place, open_blocks()))
+        self.seen.add((place, len(open_blocks())))
 
     def training_step(self, batch, batch_idx):
         self.note("train")

@@ -203,7 +203,12 @@ def test_kernels_take_the_paths_that_they_take_without_a_budget():
     def results():
         with torch.autocast("cpu", torch.bfloat16):
             mixed = model(a, b), torch.linalg.pinv(a)
-        return mixed, torch.linalg.svdvals(a), torch.linalg.eigvalsh(a), a[None] @ b.expand(3, -1, -1)
+        return (
+            mixed,
+            torch.linalg.svdvals(a),
+            torch.linalg.eigvalsh(a),
+            a[None] @ b.expand(3, -1, -1),
+        )
 
     assert_identical(er.budget(extra="1GB")(results)(), results())
 

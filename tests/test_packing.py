@@ -4,13 +4,13 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from elbowroom.torch.calls import Call
 from support import ACTIVATION, DEVICES, Tower, assert_identical, bits, check, observe, train
 from torch import nn
 from torch.nn import functional as F
 
 import elbowroom as er
 from elbowroom.torch import packing
-from elbowroom.torch.calls import Call
 from elbowroom.torch.operators import traits_of
 
 aten = torch.ops.aten

@@ -269,4 +269,5 @@ def test_thinning_keeps_the_peak():
     (phase,) = fit.report.picture.phases
     assert phase.operators >= 10_000
     assert 256 <= len(phase.samples) <= 512
-    assert (fit.report.picture.highest.total, fit.report.picture.highest.at) == (8 << 20, 4321)
+    highest = fit.report.picture.highest
+    assert (highest.total, highest.at) == ((8 << 20) + x.nbytes, 4321)

@@ -1,6 +1,5 @@
 """Trouble that users of similar tools have had."""
 
-import gc
 import os
 import signal
 import sys

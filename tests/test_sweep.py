@@ -28,6 +28,7 @@ EVERY, SAMPLES = (1, None) if FULL else (7, 4)
 DTYPES = [torch.float32, *[torch.complex64, torch.bfloat16, torch.int64] * FULL]
 UNINITIALIZED = ("empty", "new_empty", "resize_")
 
+
 class Keep(torch.autograd.Function):
     """Saves any tensor, so that it can be dropped, evicted, and asked for again."""
 

@@ -110,10 +110,6 @@ def check(make, share=0.5):
     return ours, plain
 
 
-def open_blocks():
-    return len(open_blocks())
-
-
 class Probe(Trainer):
     """Notes how many blocks are open in each forward."""
 
@@ -122,7 +118,7 @@ class Probe(Trainer):
         self.seen = set()
 
     def compute_loss(self, model, *args, **kwargs):
-        self.seen.add(("train" if model.training else "eval", open_blocks()))
+        self.seen.add(("train" if model.training else "eval", len(open_blocks())))
         return super().compute_loss(model, *args, **kwargs)
 
 
@@ -160,7 +156,7 @@ def test_a_subclass_runs_its_own_step_and_loss_once_and_inside_the_block(make):
             self.blocks = []
 
         def training_step(self, model, inputs, num_items_in_batch=None):
-            self.blocks.append(open_blocks())
+            self.blocks.append(len(open_blocks()))
             loss = super().training_step(model, inputs, num_items_in_batch)
             with torch.no_grad():
                 table = model.get_input_embeddings().weight
@@ -235,7 +231,7 @@ def test_an_exception_leaves_nothing_on_and_the_budget_in_place(make, error):
 def test_evaluation_saving_and_the_optimizer_run_outside_the_block(make):
     class Outside(TrainerCallback):
         def on_save(self, *_, **__):
-            seen.append(open_blocks())
+            seen.append(len(open_blocks()))
 
         on_optimizer_step = on_save
 

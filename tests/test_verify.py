@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import erf_draws_unannounced, ACTIVATION, WIDTH, Tower, bits
+from support import ACTIVATION, WIDTH, Tower, bits, erf_draws_unannounced
 from torch import nn
 
 import elbowroom as er

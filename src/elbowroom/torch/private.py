@@ -18,7 +18,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.autograd.function import BackwardCFunction
 from torch.utils import _pytree
 
 _C: Any = torch._C

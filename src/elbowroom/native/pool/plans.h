@@ -17,7 +17,7 @@ struct KnownStep {
   std::vector<uint64_t> marks;
   std::shared_ptr<const Plan> plan;
   int64_t runs = 0;
-  int64_t trace_after = 1;             // how many runs come before the one that is traced
+  int64_t trace_after = 1;  // how many runs come before the one that is traced
   int64_t patience = 1;
   int misses = 0;        // how many of its latest runs in a row did not go as planned
   double caution = 1;    // its plan takes the tier to be this much slower than measured
@@ -46,7 +46,7 @@ class Plans {
 
   Planner planner_;
   std::vector<std::shared_ptr<KnownStep>> known_;  // the latest first
-  int64_t wasted_ = 0;  // plans made, less steps that followed one
+  int64_t wasted_ = 0;                             // plans made, less steps that followed one
 };
 
 // Compares one running step with the known ones.

@@ -7,7 +7,7 @@
 namespace elbowroom {
 
 struct Outcome {
-  double cost = kNever;  // modelled seconds of recomputing, packing and offloading
+  double cost = kNever;         // modelled seconds of recomputing, packing and offloading
   double tolls = 0, waits = 0;  // the part of the cost that is offloading's
   Bytes peak = 0;
   Bytes wanted = 0;  // the room in which nothing would have had to go, if none did
@@ -25,6 +25,7 @@ struct SimulationOptions {
 
 // Plays a step within `room` bytes. Where the plan names no victim, the online policy does.
 // Throws `std::out_of_range` for a trace or a plan that names values which it does not have.
-Outcome simulate(const Trace& trace, Bytes room, const Plan& plan, const SimulationOptions& options);
+Outcome simulate(const Trace& trace, Bytes room, const Plan& plan,
+                 const SimulationOptions& options);
 
 }  // namespace elbowroom

@@ -55,9 +55,9 @@ using Choices = std::vector<std::pair<int, int64_t>>;
 // A plan never evicts by itself. So if a step has more room than the one that was planned, less is
 // evicted, and if it has less, the online policy finds the rest.
 struct Plan {
-  Choices victims;     // of those that can go, the one that is wanted last goes first
-  Choices sends;       // these are sent to the tier as soon as the program lets go of them
-  Bytes headroom = 0;  // what fetching ahead has to leave free
+  Choices victims;       // of those that can go, the one that is wanted last goes first
+  Choices sends;         // these are sent to the tier as soon as the program lets go of them
+  Bytes headroom = 0;    // what fetching ahead has to leave free
   bool offloads = true;  // if not, a tier takes only what has no recipe
   // What it expects, in modelled seconds.
   double step_cost = 0, recompute_cost = 0;

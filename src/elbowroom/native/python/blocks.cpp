@@ -32,7 +32,8 @@ py::tuple encode_log(const EventLog& log) {
   for (const PhaseLog& phase : step.phases) {
     const py::bytes readings(reinterpret_cast<const char*>(phase.readings.data()),
                              phase.readings.size() * sizeof(Reading));
-    phases.append(py::make_tuple(static_cast<int>(phase.name), phase.count, phase.replays, readings));
+    phases.append(
+        py::make_tuple(static_cast<int>(phase.name), phase.count, phase.replays, readings));
   }
   for (const auto& [place, tally] : step.tallies) {
     tallies.append(py::make_tuple(place, tally.saved_bytes, tally.evictions, tally.evicted_bytes,
@@ -82,7 +83,8 @@ void connect(Block& block, const py::function& refuse, const py::object& move,
   block.refuse = [held = Held(refuse)](const Breach& breach, const std::vector<Kept>& kept,
                                        Bytes movable) {
     const py::gil_scoped_acquire gil;
-    const py::object error = call_python(held.get(), encode_breach(breach), encode_kept(kept), movable);
+    const py::object error =
+        call_python(held.get(), encode_breach(breach), encode_kept(kept), movable);
     PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
     throw py::error_already_set();
   };
@@ -150,7 +152,8 @@ void bind_block(py::module_& module) {
              }
              return found;
            })
-      .def("log", [](const Block& self) { return locked(self, [&] { return encode_log(self.log); }); });
+      .def("log",
+           [](const Block& self) { return locked(self, [&] { return encode_log(self.log); }); });
 }
 
 }  // namespace
@@ -173,7 +176,8 @@ void bind_blocks(py::module_& module) {
   // As `__exit__`. Ctrl-C cannot come before a function that is not Python's has begun.
   module.def("leave", [](uintptr_t owner, const py::handle& kind, const py::args&) {
     const Shared<Session> session = Session::own();
-    if (const Shared<Block> block = session->latest_of(owner)) session->close(block, !kind.is_none());
+    if (const Shared<Block> block = session->latest_of(owner))
+      session->close(block, !kind.is_none());
   });
 }
 

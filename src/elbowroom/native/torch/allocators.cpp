@@ -142,8 +142,9 @@ void hook_allocator(c10::DeviceType device, AllocationHandler handler) {
     if (hooked[index].allocator == allocator) return;
   }
   const bool cached = dynamic_cast<c10::DeviceAllocator*>(allocator) != nullptr;
-  TORCH_CHECK(count < hooked.size() && (cached || (device == c10::kCPU && allocator->raw_deleter())),
-              "the allocator for ", device, " is of a kind that cannot be followed");
+  TORCH_CHECK(
+      count < hooked.size() && (cached || (device == c10::kCPU && allocator->raw_deleter())),
+      "the allocator for ", device, " is of a kind that cannot be followed");
   if (!count) {
     const auto unlock = [] { ledger.lock.unlock(); };
     pthread_atfork([] { ledger.lock.lock(); }, unlock, unlock);

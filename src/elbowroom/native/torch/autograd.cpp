@@ -27,8 +27,8 @@ at::Tensor load(Handle& handle) {
 
 PyObject* load_from_python(PyObject* /*module*/, PyObject* data) {
   PyObject* capsule = PyTuple_Check(data) ? PyTuple_GetItem(data, 0) : data;
-  auto* handle = capsule ? static_cast<Handle*>(PyCapsule_GetPointer(capsule, kHandleCapsule))
-                         : nullptr;
+  auto* handle =
+      capsule ? static_cast<Handle*>(PyCapsule_GetPointer(capsule, kHandleCapsule)) : nullptr;
   if (!handle) return nullptr;
   return host().guarded([&] { return to_python(load(*handle)); });
 }

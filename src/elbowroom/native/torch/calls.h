@@ -24,7 +24,9 @@ struct Call {
   c10::IValue& value(int index) const { return stack[first + index]; }
   const at::Tensor* tensor(int index) const;
   bool draws() const;
-  bool is_set(int index) const { return index >= 0 && value(index).isBool() && value(index).toBool(); }
+  bool is_set(int index) const {
+    return index >= 0 && value(index).isBool() && value(index).toBool();
+  }
   void run() const { traits.op.redispatchBoxed(keys, &stack); }
 
   // After the kernel: calls `visit(place, tensor)` for each tensor that it returned.

@@ -104,7 +104,8 @@ const at::Tensor& Handles::original_of(const at::Tensor& copy) const {
   for (const Handle* handle : unpacked_) {
     if (!handle || !handle->original || !handle->tensor.defined()) continue;
     const c10::TensorImpl& theirs = *handle->tensor.unsafeGetTensorImpl();
-    if (is_dense(theirs) && storage_of(theirs) == storage_of(ours) && Layout(theirs).matches(ours) &&
+    if (is_dense(theirs) && storage_of(theirs) == storage_of(ours) &&
+        Layout(theirs).matches(ours) &&
         handle->version == ours.version_counter().current_version() &&
         handle->tensor.grad_fn() == copy.grad_fn()) {
       return handle->tensor;

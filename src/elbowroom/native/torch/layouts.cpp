@@ -13,8 +13,8 @@ using Key = c10::DispatchKey;
 
 constexpr c10::DispatchKeySet kLazyBits{Key::Conjugate, Key::Negative};
 constexpr c10::DispatchKeySet kDenseKeys =
-    kLazyBits | c10::DispatchKeySet{Key::CPU,          Key::CUDA,        Key::ADInplaceOrView,
-                                    Key::AutogradCPU,  Key::AutogradCUDA, Key::AutocastCPU,
+    kLazyBits | c10::DispatchKeySet{Key::CPU,         Key::CUDA,         Key::ADInplaceOrView,
+                                    Key::AutogradCPU, Key::AutogradCUDA, Key::AutocastCPU,
                                     Key::AutocastCUDA};
 // Every key from the modes up, but for those that belong to a tensor's own value.
 constexpr c10::DispatchKeySet kAboveKernels =

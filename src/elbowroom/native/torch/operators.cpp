@@ -174,8 +174,8 @@ Traits::Traits(const c10::OperatorHandle& handle) : op(handle), name(base_name(h
     const bool statistic = is("running statistics") && argument.name().starts_with("running_");
     const bool declared = argument.alias_info() && argument.alias_info()->isWrite();
     const bool written = (declared && !statistic && name != "set") || is("writing all");
-    tensors.push_back({index, list != nullptr, type->kind() == c10::TypeKind::OptionalType,
-                       written, statistic});
+    tensors.push_back(
+        {index, list != nullptr, type->kind() == c10::TypeKind::OptionalType, written, statistic});
     writes = writes || written || statistic;
     has_out = has_out || argument.is_out();
   }

@@ -53,8 +53,9 @@ bool scales_a_mask(const Call& call) {
 
 Packing packing_of(const Traits& traits, bool scaled, const c10::TensorImpl& result,
                    const Speeds& speeds) {
-  const bool is_mask =
-      traits.scales ? scaled : traits.draws_masks || result.dtype() == caffe2::TypeMeta::Make<bool>();
+  const bool is_mask = traits.scales
+                           ? scaled
+                           : traits.draws_masks || result.dtype() == caffe2::TypeMeta::Make<bool>();
   const Bytes nbytes = size_of(*storage_of(result));
   if (!is_mask || nbytes < kSmallestMask || !fills_storage(result)) return {};
   const int64_t words = result.numel() / (kPlanes * kWordBytes);

@@ -124,8 +124,8 @@ void CallRecipe::run(c10::Device device, Storages& storages, Watch& watch) {
     const c10::TensorImpl* tensor = found(one);
     if (tensor && is_dense(*tensor) && signature_of(*tensor) == one.signature) continue;
     cannot_recompute(traits.name +
-                          " laid out its result differently when it was run again, so the result "
-                          "cannot be trusted. Please report this.");
+                     " laid out its result differently when it was run again, so the result "
+                     "cannot be trusted. Please report this.");
   }
   const auto house = [&](Value* value, const c10::Storage& storage, const c10::TensorImpl* tensor) {
     if (!value || !value->pending) return;

@@ -320,7 +320,8 @@ class Operation {
     for (const auto& [index, target] : targets_) {
       const Operand& operand = recipe_->operands[index];
       const c10::TensorImpl& tensor = *target.unsafeGetTensorImpl();
-      StorageRecord* record = is_dense(tensor) ? engine_.storages.find(storage_of(tensor)) : nullptr;
+      StorageRecord* record =
+          is_dense(tensor) ? engine_.storages.find(storage_of(tensor)) : nullptr;
       if (!record) return;
       if (operand.source == Operand::kScratch) {
         need += size_of(tensor);

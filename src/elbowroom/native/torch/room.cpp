@@ -22,7 +22,8 @@ c10::DataPtr Engine::allocate(Bytes nbytes, Allocate plain) {
     data = plain();
   } else {
     try {
-      if (for_program && !measured && following && following->in_backward() == (backward_id() != -1)) {
+      if (for_program && !measured && following &&
+          following->in_backward() == (backward_id() != -1)) {
         following->allocation(nbytes);
       }
       data = allocate_or_evict(nbytes, [&] {
@@ -91,7 +92,8 @@ Bytes Engine::movable_bytes(const Block& block) {
   Bytes total = 0;
   for (const StorageRecord* record : storages.live()) {
     const Ref<TensorValue> value = record->current;
-    if (value && block.counts(*record) && value->movable && !value->recipe && pool.is_evictable(*value)) {
+    if (value && block.counts(*record) && value->movable && !value->recipe &&
+        pool.is_evictable(*value)) {
       total += value->nbytes;
     }
   }

@@ -69,7 +69,8 @@ StorageRecord& Storages::insert(const c10::Storage& storage, Reason why, int64_t
 }
 
 void Storages::notice_resize(StorageRecord& record) const {
-  if (record.address == address_of(record.impl()) && record.nbytes == size_of(record.impl())) return;
+  if (record.address == address_of(record.impl()) && record.nbytes == size_of(record.impl()))
+    return;
   record.address = address_of(record.impl());
   record.nbytes = size_of(record.impl());
   record.serial = allocations_.serial_of(record.address);

@@ -41,7 +41,8 @@ class StoredCopy final : public OffloadedCopy {
   void collect(Value& value) override {
     stored_->collect();
     const c10::Storage storage = std::exchange(incoming_, {});
-    engine_.watch.house(tensor_value(value), *engine_.storages.find(storage.unsafeGetStorageImpl()));
+    engine_.watch.house(tensor_value(value),
+                        *engine_.storages.find(storage.unsafeGetStorageImpl()));
   }
 
   void stop() override {
