@@ -37,8 +37,8 @@ if __name__ == "__main__":
     steps = {
         "plain": plain,
         "a dispatch mode that does nothing": forwarding,
-        "loose, by script": er.budget(extra="1GB")(plain),
-        "half, by script": er.budget(extra=half)(plain),
+        "loose, planned": er.budget(extra="1GB")(plain),
+        "half, planned": er.budget(extra=half)(plain),
         "loose, first step": lambda: er.budget(extra="1GB")(plain)(),
         "half, first step": lambda: er.budget(extra=half)(plain)(),
     }
@@ -52,5 +52,5 @@ if __name__ == "__main__":
     for name, seconds in times.items():
         added = (median(seconds) - base) / OPERATORS
         print(
-            f"{name}: {median(seconds) / base:.1f}x plain, {added * 1e6:.0f} us more per operator"
+            f"{name}: {median(seconds) / base:.2f}x plain, {added * 1e6:.1f} us more per operator"
         )

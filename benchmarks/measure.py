@@ -103,19 +103,16 @@ def kernel_times(workload, step):
     # `run.events()` would give the nesting, but takes longer to build than the step takes to run.
     events = run.profiler.kineto_results.events()
     events.sort(key=lambda event: (event.start_ns(), -event.end_ns()))
-    own, forwarding, enclosing = [event.duration_ns() for event in events], set(), []
+    own, enclosing = [event.duration_ns() for event in events], []
     for index, event in enumerate(events):
         while enclosing and events[enclosing[-1]].end_ns() <= event.start_ns():
             enclosing.pop()
         if enclosing:
             own[enclosing[-1]] -= event.duration_ns()
-            # Under a Python dispatch mode an operator shows twice: going to the mode, and running.
-            if event.name() == "PythonDispatchMode":
-                forwarding.add(enclosing[-1])
         enclosing.append(index)
     times = defaultdict(list)
     for index, event in enumerate(events):
-        if event.name().startswith("aten::") and index not in forwarding:
+        if event.name().startswith("aten::"):
             times[event.name(), repr(event.shapes())].append(own[index])
     return dict(times)
 

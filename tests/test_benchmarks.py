@@ -112,7 +112,7 @@ def test_a_refusal_and_other_gradients_are_noticed():
     assert wrong.run.identical is False
 
 
-def test_work_counts_each_kernel_once_under_a_dispatch_mode():
+def test_work_counts_each_kernel_once_under_a_budget():
     workload = workloads.build("chain", **CHAIN)
     for step in (peers.plain(workload), peers.ours(workload, 1 << 30)):
         measure.seconds(workload, step)
@@ -173,7 +173,6 @@ def test_the_search_sees_that_n_fits_and_the_next_does_not(start, answer, refuse
 
 
 def test_the_largest_batch_grows_when_memory_is_saved(quick_collections):
-    # With other numbers of channels, a convolution's workspace is not known for certain.
     workload = workloads.build("unet", layers=2, batch=1, width=16, pixels=32)
     memory = er.parse_size("4MB")
     plain, *others = found = largest_batch.compare(workload, memory, rounds=1)

@@ -22,7 +22,6 @@ import elbowroom as er
 from elbowroom.torch import offload
 from elbowroom.torch.offload import pinned
 from elbowroom.torch.offload.disk import Disk
-from elbowroom.torch.offload.pace import Pace
 
 CPU = torch.device("cpu")
 
@@ -139,10 +138,6 @@ def test_speeds_and_waits_are_read_from_events_once_they_have_happened(card):
     tier._stream.synchronize()
     card.compute.synchronize()
     assert tier.speed().write < probed / 100
-    pace = Pace(torch.device("cuda", 0))
-    assert (pace.run(lambda: "result", 1e-3), pace.ratio()) == ("result", 1)
-    card.compute.synchronize()
-    assert pace.ratio() == pytest.approx(2)
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,10 @@ from support import ACTIVATION, Tower, train
 from torch import nn
 
 import elbowroom as er
-from elbowroom.planning.cues import Cue
 from elbowroom.planning.planner import best_outcome, make_plan
 from elbowroom.planning.profile import Profile
-from elbowroom.planning.routines import Follower, Routines
-from elbowroom.planning.simulator import simulate
-from elbowroom.planning.trace import Drop, Load, Need, Op, Release, Save, Trace
+from elbowroom.planning.simulator import Plan, simulate
+from elbowroom.planning.trace import Drop, Load, Op, Release, Save, Trace
 from elbowroom.torch.traces import trace_of
 
 
@@ -26,14 +24,14 @@ def made_up(sizes, costs, chained):
     """Each result is saved. It is made from the one before it, or else from the input."""
     trace = Trace(sizes={0: 0})
     for number, (size, cost) in enumerate(zip(sizes, costs, strict=True), start=1):
-        need, source = Need(size, size), number - 1 if chained else 0
+        source = number - 1 if chained else 0
         trace.sizes[number] = size
-        trace.events += [Op(need, cost, 0, (source,), (number,), (), need), Save(number, number)]
+        trace.events += [Op(size, cost, 0, (source,), (number,), (), size), Save(number, number)]
         trace.events += [Release(number - chained)] * (number > chained)
     trace.events += [Release(len(sizes))] * chained
     trace.turn = len(trace.events)
     for number in range(len(sizes), 0, -1):
-        trace.events += [Load(number, 0), Op(Need(0, 0), 2 * costs[number - 1], 0), Drop(number)]
+        trace.events += [Load(number, 0), Op(0, 2 * costs[number - 1], 0), Drop(number)]
     return trace
 
 
@@ -53,7 +51,7 @@ def test_the_simulator_does_what_the_engine_does_in_any_room(middle):
         with er.budget(extra=room) as fit:
             step()
         outcome = simulate(trace, room)
-        assert len(outcome.cues) == fit.report.evictions > 0
+        assert len(outcome.evictions) == fit.report.evictions > 0
         share = outcome.cost / (outcome.cost + trace.cost)
         assert share == pytest.approx(fit.report.recompute_share, abs=0.02)
     assert simulate(trace, 2 * ACTIVATION).cost == inf
@@ -65,17 +63,18 @@ def test_a_trace_needs_a_budget_that_binds():
         trace_of(stepping(Tower()), 99 * ACTIVATION)
 
 
-def test_cues_lead_to_the_same_outcome_and_a_plan_is_repeatable():
+def test_a_plan_leads_to_the_same_outcome_and_is_repeatable():
     trace = replace(trace_of(stepping(Tower()), 30 * ACTIVATION), room=15 * ACTIVATION)
     best = best_outcome(trace, trace.room)
     assert best.cost <= simulate(trace, trace.room).cost
-    assert simulate(trace, trace.room, best.cues).cost == best.cost
-    assert make_plan(trace, scripted=True) == make_plan(trace, scripted=True)
+    assert simulate(trace, trace.room, best.plan).cost == best.cost
+    assert make_plan(trace) == make_plan(trace)
 
 
-def test_cues_evict_nothing_where_there_is_room():
+def test_a_plan_evicts_nothing_where_there_is_room():
     trace = made_up([4] * 6, [1.0] * 6, chained=True)
-    assert simulate(trace, 24, [Cue(1, 0, 99)]).cues == []
+    outcome = simulate(trace, 24, Plan(victims=((1, 99),)))
+    assert (outcome.cost, outcome.evictions) == (0, ())
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -129,14 +128,3 @@ def test_a_profile_is_a_list():
         amount = random.randint(-5, 5)
         profile.add(start, end, amount)
         numbers[start:end] = [number + amount for number in numbers[start:end]]
-
-
-def test_shapes_that_seldom_recur_are_not_all_planned():
-    routines, random, traced = Routines(), Random(0), 0
-    for _ in range(2000):
-        step = Follower(routines, lambda value: True)
-        step.mark(random.randrange(300))
-        traced += step.tracer is not None
-        step.finish(kept_to_script=False)
-    assert 0 < traced < 10
-    assert len(routines.known) == 32

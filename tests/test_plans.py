@@ -1,8 +1,9 @@
-"""A budget that has learnt a step runs it by a script, and leaves that at the first difference."""
+"""A budget that has learnt a step follows a plan, and stays exact when the step changes."""
 
 import copy
 import pickle
 from contextlib import nullcontext, suppress
+from random import Random
 
 import pytest
 import torch
@@ -24,8 +25,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import elbowroom as er
-from elbowroom.torch import private
-from elbowroom.torch.operators import traits_of
+from elbowroom.planning.simulator import Plan
+from elbowroom.torch.blocks import open_blocks
+from elbowroom.torch.engine import native
 
 TIGHT = 16 * ACTIVATION
 
@@ -38,7 +40,7 @@ def warmed(extra=TIGHT, build=tower, step=train):
     fit = er.budget(extra=extra)
     for _ in range(3):
         step(build(), fit)
-    assert fit.report.scripted_steps == 1
+    assert fit.report.planned_steps == 1
     return fit
 
 
@@ -55,26 +57,26 @@ def same_within_budget(fit, step, build=tower, extra=TIGHT):
     [nn.Dropout(0.1), nn.BatchNorm1d(WIDTH), nn.LayerNorm(WIDTH), nn.ReLU(inplace=True)],
     ids=lambda middle: type(middle).__name__,
 )
-def test_the_third_step_runs_by_script(middle, device):
+def test_the_third_step_follows_a_plan(middle, device):
     report = check(lambda: Tower(copy.deepcopy(middle)), share=0.4, device=device)
-    assert (report.planned_steps, report.scripted_steps) == (1, 1)
+    assert report.planned_steps == 1
     assert sum(report.kept_bytes.values()) <= report.peak_bytes <= report.budget_bytes
 
 
-def test_a_loose_script_evicts_nothing_and_keeps_no_more_than_plain():
+def test_a_loose_plan_evicts_nothing_and_keeps_no_more_than_plain():
     plain_peak = observe(tower, train, nullcontext())[0]
     fit = warmed(extra=plain_peak * 21 // 20)
     assert observe(tower, train, fit)[0] <= plain_peak
-    assert (fit.report.scripted_steps, fit.report.evictions) == (1, 0)
+    assert (fit.report.planned_steps, fit.report.evictions) == (1, 0)
 
 
-def test_a_step_that_cannot_have_a_script_still_follows_a_plan():
+def test_a_step_with_a_custom_function_follows_a_plan():
     class Twice(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 2)
         backward = staticmethod(lambda ctx, gradient: gradient * 2)
 
     report = check(lambda: Tower(Twice.apply), share=0.4)
-    assert (report.planned_steps, report.scripted_steps) == (1, 0)
+    assert report.planned_steps == 1
 
 
 def longer(model, scope):
@@ -137,14 +139,16 @@ def other_precision(model, scope):
         *(weight_stepped_before_backward, other_precision),
     ],
 )
-def test_a_step_that_differs_is_taken_over(step):
+def test_a_step_that_differs_is_exact_and_within_the_budget(step):
     fit = warmed()
     same_within_budget(fit, step)
-    assert fit.report.scripted_steps == 0
+    if step in (longer, larger, two_backwards):
+        assert fit.report.planned_steps == 0
     same_within_budget(fit, train)
+    assert fit.report.planned_steps == 1
 
 
-def test_a_longer_step_is_not_let_through_by_a_loose_script():
+def test_a_longer_step_is_not_let_through_by_a_loose_plan():
     extra = observe(tower, train, nullcontext())[0] * 11 // 10
     same_within_budget(warmed(extra), longer, extra=extra)
 
@@ -184,7 +188,7 @@ def test_a_raw_write_to_a_weight_under_evicted_tensors_is_refused():
         loss.backward()
 
 
-def test_a_pointer_taken_only_to_read_costs_nothing_but_the_script():
+def test_a_pointer_taken_only_to_read_changes_nothing():
     def step(model, scope):
         with scope:
             loss = model()
@@ -202,7 +206,7 @@ def test_a_saved_weight_that_is_modified_is_refused_as_in_plain_pytorch():
         loss.backward()
 
 
-def test_a_hook_that_wakes_up_in_a_bare_backward_is_followed():
+def test_a_hook_that_wakes_up_in_a_planned_backward_is_followed():
     def build():
         model = tower()
         model.awake, model.nodes = False, []
@@ -218,12 +222,10 @@ def test_a_hook_that_wakes_up_in_a_bare_backward_is_followed():
         model.awake = True
         return train(model, scope)
 
-    fit = warmed(build=build)
-    same_within_budget(fit, awake, build)
-    assert fit.report.scripted_steps == 0
+    same_within_budget(warmed(build=build), awake, build)
 
 
-def test_another_mode_sees_backward_as_it_would_without_a_script():
+def test_another_mode_sees_backward_as_it_would_without_a_budget():
     class Counting(TorchDispatchMode):
         names = ()
 
@@ -239,7 +241,7 @@ def test_another_mode_sees_backward_as_it_would_without_a_script():
     same_within_budget(warmed(), step)
 
 
-def test_slices_of_a_data_set_and_changing_scalars_keep_the_script():
+def test_slices_of_a_data_set_and_changing_scalars_keep_the_plan():
     data = torch.randn(6 * ROWS, WIDTH)
 
     def steps(model, scope):
@@ -248,7 +250,7 @@ def test_slices_of_a_data_set_and_changing_scalars_keep_the_script():
                 (model(data[number * ROWS :][:ROWS].mul(number + 1.5)) * (number + 2)).backward()
 
     same_within_budget(fit := er.budget(extra=TIGHT), steps)
-    assert fit.report.scripted_steps == 1
+    assert fit.report.planned_steps == 1
 
 
 def test_a_loop_with_accumulation_and_several_lengths_learns_each_step():
@@ -262,10 +264,10 @@ def test_a_loop_with_accumulation_and_several_lengths_learns_each_step():
                 optimizer.zero_grad()
 
     same_within_budget(fit := er.budget(extra=TIGHT), loop)
-    assert fit.report.scripted_steps >= 15
+    assert fit.report.planned_steps >= 15
 
 
-def test_gradients_of_a_bare_backward_count_for_the_rest_of_the_block():
+def test_gradients_of_a_planned_backward_count_for_the_rest_of_the_block():
     model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(8)))
     gradients = sum(parameter.nbytes for parameter in model.parameters())
 
@@ -280,39 +282,21 @@ def test_gradients_of_a_bare_backward_count_for_the_rest_of_the_block():
         step(model, fit, after=gradients * 5 // 4)
 
 
-def test_a_script_stops_evicting_when_room_returns():
+def test_a_plan_stops_evicting_when_room_returns():
     model = tower()
     with er.budget(extra=80 * ACTIVATION) as fit:
         ballast = torch.empty(60 * ACTIVATION, dtype=torch.uint8)
         for _ in range(5):
             model().backward()
-        (block,) = private.our_mode().blocks
-        evictions, ballast = block.account.evictions, ballast[:0].clone()
-        assert block.account.scripted_steps > 0
+        (block,) = open_blocks()
+        evictions, ballast = block.report().evictions, ballast[:0].clone()
+        assert block.report().planned_steps > 0
         model().backward()
     assert fit.report.evictions == evictions > 0
 
 
-@pytest.mark.parametrize("name", ["addmm", "bernoulli"])
-def test_an_allocator_error_in_a_script_means_evict_and_retry(monkeypatch, name):
-    fit, calls = warmed(), []
-    operator = {"addmm": torch.ops.aten.addmm.default, "bernoulli": torch.ops.aten.bernoulli_.float}
-    traits = traits_of(operator[name])
-
-    def refusing(*args, plain=traits.call, **kwargs):
-        result = plain(*args, **kwargs)
-        calls.append(1)
-        if len(calls) == 8:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
-        return result
-
-    monkeypatch.setattr(traits, "call", refusing)
-    assert_identical(observe(tower, train, fit)[1], observe(tower, train, nullcontext())[1])
-    assert len(calls) > 12
-
-
 @pytest.mark.parametrize("ending", ["backward", "no backward", "error", "backward outside"])
-def test_a_script_leaves_no_memory_and_no_flag(ending):
+def test_a_plan_leaves_no_memory_and_no_flag(ending):
     model, fit = tower(), warmed()
 
     def step():
@@ -332,12 +316,12 @@ def test_a_script_leaves_no_memory_and_no_flag(ending):
         start, loss = live_storage_bytes(), step()
         model.zero_grad()
         assert live_storage_bytes() <= start + loss.nbytes or ending == "error"
-    assert not any(map(private.is_flagged, [loss, model.x, *model.parameters()]))
+    assert not any(map(native().is_flagged, [loss, model.x, *model.parameters()]))
     assert fit.report.evictions > 0
 
 
-def test_an_odd_step_now_and_then_does_not_cost_the_script():
-    model, fit, scripted = tower(), warmed(), []
+def test_an_odd_step_now_and_then_does_not_cost_the_plan():
+    model, fit, planned = tower(), warmed(), []
     for number in range(12):
         with fit:
             loss = model(model.x[: ROWS - (number == 2)])
@@ -345,11 +329,11 @@ def test_an_odd_step_now_and_then_does_not_cost_the_script():
                 model.layers[0].bias.data_ptr()
             loss.backward()
         model.zero_grad()
-        scripted.append(fit.report.scripted_steps)
-    assert scripted == [1, 1, 0, 0, 1, 1, 1, 0, 1, 1, 1, 0]
+        planned.append(fit.report.planned_steps)
+    assert planned == [1, 1, 0] + [1] * 9
 
 
-def test_a_backward_that_a_scalar_changes_is_not_taken_for_the_traced_one():
+def test_a_backward_that_a_scalar_changes_stays_within_the_budget():
     def power(exponent):
         def step(model, scope):
             with scope:
@@ -362,7 +346,6 @@ def test_a_backward_that_a_scalar_changes_is_not_taken_for_the_traced_one():
     extra = 20 * ACTIVATION
     fit = warmed(extra, step=power(0.0))
     same_within_budget(fit, power(1.5), extra=extra)
-    assert fit.report.scripted_steps == 0
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["a larger leaf", "two leaves, one storage"])
@@ -399,7 +382,7 @@ def test_reading_an_activation_through_numpy_does_not_lose_it():
     assert_identical(ours[1], observe(tower, step, nullcontext())[1])
 
 
-def test_a_kernel_that_raises_in_a_script_leaves_no_cycle():
+def test_a_kernel_that_raises_in_a_planned_step_leaves_no_cycle():
     def step(model, scope, target=0):
         with scope:
             nn.functional.nll_loss(model().expand(1, 2), torch.tensor([target])).backward()
@@ -421,6 +404,20 @@ def test_parameters_can_be_swapped_inside_a_block():
         layer(torch.ones(4)).detach()
         torch.utils.swap_tensors(layer.bias, nn.Parameter(torch.ones(4)))
     assert layer.bias.tolist() == [1] * 4
+
+
+def test_shapes_that_seldom_recur_are_not_all_planned(monkeypatch):
+    traces = []
+    monkeypatch.setattr(
+        "elbowroom.torch.blocks.plan_encoded", lambda trace: traces.append(trace) or Plan()
+    )
+    model, fit, random = Tower(depth=3), er.budget(extra=7 * ACTIVATION), Random(0)
+    for _ in range(600):
+        with fit:
+            model(model.x[random.randrange(200) :]).backward()
+        model.zero_grad()
+        assert fit.report.evictions > 0
+    assert 0 < len(traces) < 10
 
 
 def test_a_copy_of_a_warmed_budget_starts_afresh():
