@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from elbowroom.compiles.watch import watch_compiles
     from elbowroom.core.errors import (
         BudgetExceeded,
+        CannotBuild,
         CannotHold,
         CannotRecompute,
         Error,
@@ -50,6 +51,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Budget",
     "BudgetExceeded",
+    "CannotBuild",
     "CannotHold",
     "CannotRecompute",
     "DeviceInfo",
@@ -94,7 +96,7 @@ _HOMES = {
     "compiles.cache": "compile_cache",
     "compiles.clearing": "clear_caches register_cache",
     "compiles.watch": "watch_compiles",
-    "core.errors": "BudgetExceeded CannotHold CannotRecompute Error MemoryGrew "
+    "core.errors": "BudgetExceeded CannotBuild CannotHold CannotRecompute Error MemoryGrew "
     "ThresholdWarning TooManyCompiles",
     "core.guards": "Guard profiling warming_up",
     "core.sizes": "format_size parse_size",

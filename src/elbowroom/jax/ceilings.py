@@ -17,6 +17,8 @@ from elbowroom.devices.adapters import CPU
 from elbowroom.jax import private
 from elbowroom.jax.memory import name_of
 
+_HOST_MARGIN = 24 << 20
+"""A kernel's first call pages in its code, and BLAS keeps buffers for each thread."""
 _COMPILES = 64 << 20
 
 
@@ -77,8 +79,8 @@ class Ceiling:
         copies = len(self._local) if self.on_host else 1
         if self.on_host:
             malloc.trim()
-            level, capacity = host.resident() + host.Resident.margin, host.capacity()
-            measure, whole = host.Resident.measure, host.total()
+            level, capacity = host.resident() + _HOST_MARGIN, host.capacity()
+            measure, whole = "resident size", host.total()
         else:
             level, capacity = _counts(self._local)
             measure, whole = "bytes in use", capacity

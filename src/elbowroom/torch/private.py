@@ -75,6 +75,14 @@ def bytes_of(storage: UntypedStorage) -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def backend_only() -> Any:
+    """A guard under which operators go straight to their kernels, and no budget hears of them."""
+    above = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_Key.Python)
+    lazy_bits = _C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative).add(_Key.ZeroTensor)
+    included = _C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
+    return _C._ForceDispatchKeyGuard(included, above - lazy_bits)
+
+
 def saved_result(node: Any) -> Tensor:
     result: Tensor = node._saved_result
     return result

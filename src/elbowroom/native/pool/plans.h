@@ -1,8 +1,8 @@
 // Recognising a step that has run before.
 //
-// Each forward operator leaves a mark: a hash of what it is, of its layouts and of the values that
-// it reads. A step that has had to evict is traced when its marks come a second time, and from then
-// on it has a plan. A step follows a plan for as long as its marks agree.
+// Each forward operator leaves a mark: a hash of what it is, of its results' sizes and of the
+// values that it reads. A step that has had to evict is traced when its marks come a second time,
+// and from then on it has a plan. A step follows a plan for as long as its marks agree.
 #pragma once
 
 #include <functional>

@@ -73,11 +73,12 @@ void Engine::close(Block& block, bool failed) {
   if (failed) following = nullptr;
   advance();
   following = nullptr;
+  journal.close(block);
   if (pool.accounts.all().size() == 1 && handles.any()) {
     watch.leave(journal.backward_ran || failed, !failed);
     left = true;
+    for (const auto& ceiling : block.ceilings) ceiling->gauge->poll();
   }
-  journal.close(block);
   for (size_t index = 0; index < block.ceilings.size(); ++index) {
     std::optional<Breach> breach = block.ceilings[index]->overshoot();
     if (!breach || failed || !block.enforced) continue;

@@ -9,7 +9,7 @@
 namespace elbowroom {
 namespace {
 
-thread_local std::mutex* drawing = nullptr;
+thread_local Draw* drawing = nullptr;
 
 void copy_state(const at::Generator& from, const at::Generator& to) {
   auto& source = *from.get<at::CPUGeneratorImpl>();
@@ -17,6 +17,16 @@ void copy_state(const at::Generator& from, const at::Generator& to) {
   target.set_engine(source.engine());
   target.set_next_float_normal_sample(source.next_float_normal_sample());
   target.set_next_double_normal_sample(source.next_double_normal_sample());
+}
+
+bool same_state(const at::Generator& one, const at::Generator& other) {
+  const at::mt19937_data_pod a = one.get<at::CPUGeneratorImpl>()->engine().data();
+  const at::mt19937_data_pod b = other.get<at::CPUGeneratorImpl>()->engine().data();
+  return a.left_ == b.left_ && a.next_ == b.next_ && a.state_ == b.state_ &&
+         one.get<at::CPUGeneratorImpl>()->next_float_normal_sample() ==
+             other.get<at::CPUGeneratorImpl>()->next_float_normal_sample() &&
+         one.get<at::CPUGeneratorImpl>()->next_double_normal_sample() ==
+             other.get<at::CPUGeneratorImpl>()->next_double_normal_sample();
 }
 
 }  // namespace
@@ -35,10 +45,10 @@ Draw::Draw(const Call& call) {
     return;
   }
   // The kernel draws from a copy, so that no other thread can come between `before_` and the draw.
-  const at::Generator copy = before_.clone();
-  const Finally advance([&] { copy_state(copy, source_); });
-  const Scoped locked(drawing, &source_.mutex());
-  call.value(index) = copy;
+  running_ = before_.clone();
+  const Finally advance([&] { copy_state(std::exchange(running_, {}), source_); });
+  const Scoped locked(drawing, this);
+  call.value(index) = running_;
   call.run();
 }
 
@@ -63,13 +73,20 @@ void Draw::repeat(const Traits& traits, torch::jit::Stack& stack) const {
 }
 
 Draw::Pause::Pause() : paused_(std::exchange(drawing, nullptr)) {
-  if (paused_) paused_->unlock();
+  if (!paused_) return;
+  copy_state(paused_->running_, paused_->source_);
+  paused_->source_.mutex().unlock();
 }
 
 Draw::Pause::~Pause() {
   if (!paused_) return;
-  lock_without_gil(*paused_);
-  drawing = paused_;
+  Draw& draw = *paused_;
+  lock_without_gil(draw.source_.mutex());
+  drawing = &draw;
+  if (same_state(draw.running_, draw.source_)) return;
+  draw.whole_ = draw.whole_ && same_state(draw.running_, draw.before_);
+  copy_state(draw.source_, draw.before_);
+  copy_state(draw.source_, draw.running_);
 }
 
 }  // namespace elbowroom

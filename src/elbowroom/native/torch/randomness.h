@@ -18,6 +18,8 @@ class Draw {
 
   // Runs the call, and keeps the state that it started from.
   explicit Draw(const Call& call);
+  // False if another thread drew from the generator in the middle of the call.
+  bool is_whole() const { return whole_; }
   // Runs it again on the arguments in `stack`.
   void repeat(const Traits& traits, torch::jit::Stack& stack) const;
 
@@ -31,11 +33,13 @@ class Draw {
     ~Pause();
 
    private:
-    std::mutex* paused_;
+    Draw* paused_;
   };
 
  private:
   at::Generator source_, before_;
+  at::Generator running_;  // what a CPU kernel draws from, while it runs
+  bool whole_ = true;
   uint64_t offset_after_ = 0;
 };
 

@@ -146,7 +146,7 @@ void KeptFlags::add(const c10::Storage& storage, const Traits& traits) {
   if (!flag::is_set(impl)) return;
   if (flag::kHindersKernels && !traits.safe_on_flagged && impl.device_type() == c10::kCPU) {
     const StorageRecord* record = storages_.find(&impl);
-    if (!record || !record->flagged) return;
+    if (!record || !record->flagged || !record->has_own_flag()) return;
     flag::clear(impl);
   }
   flagged_.push_back(storage);

@@ -275,6 +275,10 @@ class Operation {
   }
 
   void finish() {
+    if (recipe_ && recipe_->draw && !recipe_->draw->is_whole()) {
+      recipe_ = {};
+      why_ = Reason::kNotRepeatable;
+    }
     adopt_results();
     effects_.cost = cost_->seconds(engine_.speeds, engine_.device.is_cpu());
     if (span_ && engine_.tier) {

@@ -1,8 +1,21 @@
 #include "torch/storages.h"
 
 #include "torch/internals.h"
+#include "torch/locks.h"
 
 namespace elbowroom {
+namespace {
+
+// Who set each flag last. An engine that is alone in the process has no need to say or to ask.
+struct Claims {
+  std::atomic<int> engines = 0;
+  EngineMutex mutex;
+  ska::flat_hash_map<const c10::StorageImpl*, const StorageRecord*> setters;
+};
+
+Claims& claims = *new Claims;
+
+}  // namespace
 
 bool TensorValue::is_present() const { return is_copy || (home && !home->weak.expired()); }
 
@@ -36,6 +49,28 @@ StorageRecord::StorageRecord(const c10::Storage& of, Reason reason, int64_t numb
 
 StorageRecord::~StorageRecord() {
   if (current) current->home = nullptr;
+  if (!claimed) return;
+  const std::lock_guard lock(claims.mutex);
+  const auto found = claims.setters.find(&impl());
+  if (found != claims.setters.end() && found->second == this) claims.setters.erase(found);
+}
+
+bool StorageRecord::set_flag() {
+  if (claims.engines == 1) return flagged = flag::set(impl());
+  const std::lock_guard lock(claims.mutex);
+  flagged = flag::set(impl());
+  if (flagged) {
+    claims.setters[&impl()] = this;
+    claimed = true;
+  }
+  return flagged;
+}
+
+bool StorageRecord::has_own_flag() const {
+  if (claims.engines == 1) return flag::is_set(impl());
+  const std::lock_guard lock(claims.mutex);
+  const auto found = claims.setters.find(&impl());
+  return flag::is_set(impl()) && (found == claims.setters.end() || found->second == this);
 }
 
 TensorValue& StorageRecord::value() {
@@ -47,6 +82,14 @@ TensorValue& StorageRecord::value() {
     current->place = place;
   }
   return *current;
+}
+
+Storages::Storages(Allocations& allocations) : allocations_(allocations) { ++claims.engines; }
+
+Storages::~Storages() {
+  young_.clear();
+  old_.clear();
+  --claims.engines;
 }
 
 StorageRecord& Storages::add(const c10::Storage& storage, Reason why) {
@@ -97,12 +140,6 @@ void Storages::sweep(std::vector<std::unique_ptr<StorageRecord>>& records) {
     record = nullptr;
   }
   std::erase(records, nullptr);
-}
-
-void Storages::clear() {
-  by_impl_.clear();
-  young_.clear();
-  old_.clear();
 }
 
 std::vector<StorageRecord*> Storages::live() const {

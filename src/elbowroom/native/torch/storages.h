@@ -60,6 +60,11 @@ struct StorageRecord {
   bool can_move() const { return serial && !stays && !parameter; }
   // Made on first use: most of what backward makes never needs one.
   TensorValue& value();
+  // Sets the storage's flag, unless it is set already, and returns `flagged`.
+  bool set_flag();
+  // Whether the flag that we set is still there. Another engine may have cleared it and set its
+  // own.
+  bool has_own_flag() const;
 
   c10::weak_intrusive_ptr<c10::StorageImpl> weak;
   Ref<TensorValue> current;
@@ -74,7 +79,7 @@ struct StorageRecord {
   bool sealed = false;     // only the pool can reach it
   bool stays = false;      // another stream may be using it, or its memory is not PyTorch's
   bool parameter = false;  // the program keeps it as a leaf
-  bool weight = false, saved = false;
+  bool weight = false, saved = false, claimed = false;
   const void* written_by = nullptr;  // the running operator
   int place = 0;
   int checked_in = -1;    // the backward pass in which its digest was last found to match
@@ -88,7 +93,10 @@ struct StorageRecord {
 // used again. The records of dead storages are swept now and then, the young ones more often.
 class Storages {
  public:
-  explicit Storages(Allocations& allocations) : allocations_(allocations) {}
+  explicit Storages(Allocations& allocations);
+  Storages(const Storages&) = delete;
+  Storages& operator=(const Storages&) = delete;
+  ~Storages();
 
   StorageRecord* find(const c10::StorageImpl* storage) const {
     const auto found = by_impl_.find(storage);
@@ -106,7 +114,6 @@ class Storages {
     if (young_.size() >= kMostYoung) sweep_young();
   }
   void sweep();
-  void clear();
 
   // `visit` must add no record.
   template <class Visit>

@@ -112,7 +112,7 @@ std::unique_ptr<OffloadedCopy> StoreTier::send(Value& value) {
   const TensorValue& held = tensor_value(value);
   if (!held.home) return nullptr;
   StorageRecord& record = *held.home;
-  if (!record.flagged) record.flagged = flag::set(record.impl());
+  if (!record.flagged) record.set_flag();
   if (!record.flagged || record.nbytes != value.nbytes) {
     value.movable = false;
     return nullptr;

@@ -14,7 +14,7 @@ constexpr Bytes kMostOfAWeightToCopy = 64 << 10;
 // A resize may leave the flag in place.
 bool is_intact(const StorageRecord& record) {
   c10::StorageImpl& storage = record.impl();
-  return flag::is_set(storage) && address_of(storage) == record.address &&
+  return record.has_own_flag() && address_of(storage) == record.address &&
          size_of(storage) == record.nbytes;
 }
 
@@ -30,17 +30,20 @@ bool Watch::guard(StorageRecord& record, const c10::TensorImpl& tensor) {
   if (record.flagged) return true;
   if (!record.digest) after_write(record);
   if ((record.parameter || !record.exposed) && record.impl().resizable()) {
-    record.flagged = flag::set(record.impl());
+    record.set_flag();
   }
   record.exposed = !record.flagged;
   if (record.exposed && !record.parameter) return false;
   record.doubted = !on_card_ && !record.parameter && record.nbytes <= kMostToDoubt;
-  if (!record.digest && (record.exposed || record.doubted)) take_digest(record);
+  // Saving a checkpoint takes every weight's pointer. On a card, digests wait until they are
+  // needed.
+  const bool early = record.parameter && record.nbytes <= kMostToRead && (!on_card_ || vouched_);
+  if (!record.digest && (record.exposed || record.doubted || early)) take_digest(record);
   return true;
 }
 
 bool Watch::guard_result(StorageRecord& record, bool doubted) {
-  record.flagged = flag::set(record.impl());
+  record.set_flag();
   record.used_in = step_;
   record.doubted = doubted && !on_card_ && record.nbytes <= kMostToDoubt;
   if (record.doubted) take_digest(record);
@@ -121,6 +124,7 @@ void Watch::check(TensorValue& value) {
 
 // With a digest, a pointer that is taken later, only to read, does not lose the value.
 void Watch::vouch(TensorValue& value) {
+  vouched_ = true;
   check(value);
   if (value.is_copy || !value.home) return;
   StorageRecord& record = *value.home;
@@ -144,7 +148,7 @@ void Watch::house(TensorValue& value, StorageRecord& record) {
   value.home = &record;
   value.storage = record.lock();
   record.current = Ref<TensorValue>(&value);
-  record.flagged = flag::is_set(record.impl()) || flag::set(record.impl());
+  record.flagged = flag::is_set(record.impl()) || record.set_flag();
   record.sealed = true;
   record.doubted = false;
   record.digest = {};

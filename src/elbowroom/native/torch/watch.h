@@ -61,7 +61,7 @@ class Watch {
   Storages& storages_;
   Handles& handles_;
   const Streams& streams_;
-  bool on_card_;
+  bool on_card_, vouched_ = false;
   int64_t step_ = 0;
 };
 

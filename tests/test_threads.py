@@ -1,0 +1,68 @@
+"""What other threads do to a step's weights and generator."""
+
+import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import ACTIVATION, ROWS, WIDTH, Tower, check
+
+import elbowroom as er
+
+
+def test_a_write_under_another_threads_budget_is_never_replayed_from():
+    x = torch.randn(ROWS, WIDTH, requires_grad=True)
+    bias, other = torch.nn.Parameter(torch.zeros(WIDTH)), er.budget(extra="1GB", device="cpu")
+
+    def write_and_read():
+        with torch.no_grad():
+            bias.add_(1)
+        return bias * 2
+
+    with ThreadPoolExecutor(1) as thread, er.budget(extra=7 * ACTIVATION, device="cpu") as fit:
+        h = x + bias
+        for _ in range(12):
+            h = h.sin()
+        thread.submit(other.__enter__).result()
+        thread.submit(write_and_read).result()
+        try:
+            with pytest.raises(er.CannotRecompute):
+                h.sum().backward()
+        finally:
+            thread.submit(other.__exit__, None).result()
+    assert fit.report.evictions
+
+
+def test_a_checkpoint_saved_in_the_background_costs_no_room():
+    def build():
+        def save(*_):
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(torch.save, state, io.BytesIO()).result()
+
+        model = Tower()
+        state = model.state_dict()
+        model.layers[3].register_forward_hook(save)
+        return model
+
+    check(build, share=0.3)
+
+
+def test_no_two_threads_draw_the_same_numbers():
+    drawn, done = [], threading.Event()
+
+    def draw():
+        drawn.append(tuple(torch.randperm(20, device="cpu").tolist()))
+
+    def draw_on():
+        while not done.is_set():
+            draw()
+
+    with ThreadPoolExecutor(1) as thread, er.budget(extra="1GB", device="cpu"):
+        thread.submit(draw_on)
+        try:
+            for _ in range(15_000):
+                draw()
+        finally:
+            done.set()
+    assert len(set(drawn)) == len(drawn) > 15_000
