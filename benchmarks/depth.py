@@ -1,19 +1,34 @@
 """Chains of 1,000 and 10,000 layers, each in a tenth of its plain peak. Run: python depth.py
 
-Bookkeeping memory is the peak of Python's own heap, as `tracemalloc` counts it.
+Bookkeeping memory is what glibc's malloc has handed out as forward ends, less the tensors' bytes.
+Autograd's graph is part of it.
 """
 
+import ctypes
 import time
-import tracemalloc
 from statistics import median
 
 import torch
 from torch import nn
 
 import elbowroom as er
+from elbowroom.torch.engine import native
 from elbowroom.torch.tools.meter import allocator_peak
 
 ROUNDS = 3
+readings = []
+
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = [("words", ctypes.c_size_t * 10)]
+
+
+def bookkeeping_bytes():
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Mallinfo
+    words = mallinfo().words
+    mapped, in_use = words[4], words[7]
+    return mapped + in_use - native().counted_bytes()
 
 
 def chain(depth):
@@ -21,6 +36,7 @@ def chain(depth):
     model = nn.Sequential(*(m for _ in range(depth) for m in (nn.Linear(16, 16), nn.Tanh())))
     for linear in model[::2]:
         nn.init.orthogonal_(linear.weight)
+    model.register_forward_hook(lambda *_: readings.append(bookkeeping_bytes()))
     x = torch.randn(1024, 16)
 
     def step():
@@ -53,12 +69,9 @@ def seconds(step):
 
 
 def heap(step):
-    tracemalloc.start()
-    try:
-        step()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    before = bookkeeping_bytes()
+    step()
+    return readings[-1] - before
 
 
 if __name__ == "__main__":
