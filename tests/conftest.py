@@ -5,7 +5,9 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -13,6 +15,58 @@ os.environ.pop("ELBOWROOM_DISABLE", None)
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts by ignoring it
 pytest.register_assert_rewrite("support")
+
+DEVICE = os.environ.get("DEVICE") or "cpu"
+MARKERS = {
+    "on_device": "its tensors are made on the device that DEVICE names",
+    "cpu_only": "stays on the CPU, though its file is on_device",
+    "needs_cuda": "is run only with DEVICE=cuda",
+}
+
+
+def pytest_configure(config):
+    if DEVICE not in ("cpu", "cuda"):
+        raise pytest.UsageError(f"DEVICE must be cpu or cuda, and is {DEVICE!r}")
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_collection_modifyitems(config, items):
+    if DEVICE == "cpu":
+        config.hook.pytest_deselected(items=list(filter(needs_cuda, items)))
+        items[:] = [item for item in items if not needs_cuda(item)]
+    elif "torch" in sys.modules and not sys.modules["torch"].cuda.is_available():
+        raise pytest.UsageError("DEVICE is cuda, and PyTorch finds no card")
+
+
+def needs_cuda(item):
+    return item.get_closest_marker("needs_cuda")
+
+
+@pytest.fixture(autouse=True)
+def placement(request):
+    """Puts a test's tensors on the card, or hides the card from a test of the CPU."""
+    torch, marker = sys.modules.get("torch"), request.node.get_closest_marker
+    by_default = DEVICE == "cuda" and marker("on_device") and not marker("cpu_only")
+    with ExitStack() as stack:
+        if by_default or needs_cuda(request.node):
+            request.getfixturevalue("warm_card")
+            stack.enter_context(torch.device(DEVICE) if by_default else nullcontext())
+        elif torch and torch.cuda.device_count():
+            # Beside a card, a budget that names no device waits to see where the step trains.
+            stack.enter_context(mock.patch("torch.cuda.device_count", return_value=0))
+        yield
+
+
+@pytest.fixture(scope="session")
+def warm_card():
+    """cuBLAS keeps a workspace for each thread that uses it, larger than most budgets here."""
+    import torch
+
+    torch.backends.cudnn.deterministic = True
+    for dtype in (torch.float32, torch.bfloat16):
+        layer = torch.nn.Linear(32, 32, device=DEVICE, dtype=dtype)
+        layer(layer(layer.weight)).sum().backward()
 
 
 @pytest.fixture(autouse=True)

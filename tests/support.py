@@ -20,8 +20,32 @@ RAW_ROOM = 10 * ACTIVATION
 
 RECORDER = torch._C._parse_dispatch_key("CustomRNGKeyId")
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+needs_cuda = pytest.mark.needs_cuda
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
+
+
+def device_type():
+    """That of the test's tensors. See `placement` in conftest.py."""
+    return torch.get_default_device().type
+
+
+def numpy_view(tensor):
+    """Reads and writes a tensor's memory unseen. NumPy cannot reach a card's, so an alias does."""
+    return tensor.detach().numpy() if tensor.is_cpu else dlpack_view(tensor)
+
+
+def dlpack_view(tensor):
+    """The same, and it leaves the storage resizable."""
+    return (np if tensor.is_cpu else torch).from_dlpack(tensor.detach())
+
+
+def foreign(tensor):
+    """The tensor in memory that its storage does not own."""
+    return torch.from_numpy(numpy_view(tensor)) if tensor.is_cpu else dlpack_view(tensor)
+
+
+def random_state(device=None):
+    return (torch.cuda if (device or device_type()) == "cuda" else torch).get_rng_state()
 
 
 class Tower(nn.Module):
@@ -82,8 +106,9 @@ def two_backwards(model, scope):
         loss.backward()
 
 
-def observe(build, step, scope, device="cpu"):
+def observe(build, step, scope, device=None):
     """The peak of `step(build(), scope)`, and all that must not depend on the scope."""
+    device = device or device_type()
     torch.manual_seed(0)
     model, returned = build().to(device), []
     peak = allocator_peak(lambda: returned.append(step(model, scope)), device)
@@ -91,16 +116,20 @@ def observe(build, step, scope, device="cpu"):
         "returned": returned,
         "gradients": [p.grad for p in model.parameters()],
         "weights": model.state_dict(),
-        "generator": torch.get_rng_state() if device == "cpu" else torch.cuda.get_rng_state(),
+        "generator": random_state(device),
     }
     return peak, state
+
+
+def peak_of(step):
+    return allocator_peak(step, device_type())
 
 
 def assert_identical(ours, plain):
     torch.testing.assert_close(ours, plain, rtol=0, atol=0, equal_nan=True)
 
 
-def check(build, step=train, share=0.5, bounded=True, device="cpu", **settings):
+def check(build, step=train, share=0.5, bounded=True, device=None, **settings):
     """The step gives plain's results under `share` of plain's peak, by evicting.
 
     It is run three times: by the online policy, traced, and by its plan.
@@ -119,7 +148,7 @@ def check(build, step=train, share=0.5, bounded=True, device="cpu", **settings):
 @contextmanager
 def storm(fit=None):
     """Evicts all that it can at every operator, allocation and replay, and refuses nothing."""
-    with fit or er.budget(extra="1TB", device="cpu") as fit:
+    with fit or er.budget(extra="1TB", device=device_type()) as fit:
         open_blocks()[-1].ceilings[0].native.spare = 1 << 50
         yield fit
 
@@ -137,7 +166,7 @@ def bits(value):
     """Something that compares equal only for the same bits, NaNs and signed zeros included."""
     if isinstance(value, torch.Tensor):
         dense = value.detach().to_dense().resolve_conj().resolve_neg().flatten()
-        raw = dense.new_empty(dense.shape).copy_(dense).view(torch.uint8).numpy().tobytes()
+        raw = dense.new_empty(dense.shape).copy_(dense).view(torch.uint8).cpu().numpy().tobytes()
         return value.dtype, value.shape, value.layout is torch.strided and value.stride(), raw
     if isinstance(value, dict):
         return {key: bits(item) for key, item in value.items()}
@@ -164,5 +193,5 @@ def collector_off():
 
 
 def live_storage_bytes():
-    """Of all that has ever been allocated in a block."""
-    return native().counted_bytes()
+    """On a CPU, of all that has ever been allocated in a block."""
+    return torch.cuda.memory_allocated() if device_type() == "cuda" else native().counted_bytes()

@@ -9,27 +9,37 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import ACTIVATION, DEVICES, Tower, assert_identical, check, observe, train
+from support import (
+    ACTIVATION,
+    Tower,
+    assert_identical,
+    check,
+    device_type,
+    numpy_view,
+    observe,
+    peak_of,
+    train,
+)
 from torch import nn
 
 import elbowroom as er
 from elbowroom.devices import host, malloc
-from elbowroom.torch.tools.meter import allocator_peak
+
+pytestmark = pytest.mark.on_device
 
 TIGHT = 12 * ACTIVATION
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_extra_holds_with_the_same_results(device):
-    rows = 1024 if device == "cpu" else 1 << 18
-    report = check(lambda: Tower(nn.Dropout(0.1), rows=rows), share=0.3, device=device)
-    assert report.device.startswith(device)
+def test_extra_holds_with_the_same_results():
+    rows = 1024 if device_type() == "cpu" else 1 << 18
+    report = check(lambda: Tower(nn.Dropout(0.1), rows=rows), share=0.3)
+    assert report.device.startswith(device_type())
     assert report.recomputed_ops > 0
 
 
 def test_a_loose_budget_recomputes_nothing_and_keeps_no_more():
     def build():
-        return Tower(lambda h: h + torch.from_numpy(h.detach().numpy() * 2))
+        return Tower(lambda h: h + torch.as_tensor(numpy_view(h) * 2))
 
     plain_peak, plain = observe(build, train, nullcontext())
     fit = er.budget(extra=2 * plain_peak)
@@ -62,6 +72,7 @@ def test_decorating_what_runs_later_is_refused():
         er.budget(steps)
 
 
+@pytest.mark.cpu_only
 def test_a_percentage_is_of_the_device():
     with er.budget("90%", device="cpu") as fit:
         torch.ones(3)
@@ -70,6 +81,7 @@ def test_a_percentage_is_of_the_device():
 
 
 @pytest.mark.parametrize("limit", [None, "1TB"])
+@pytest.mark.cpu_only
 def test_what_the_device_can_give_is_always_a_ceiling(limit, monkeypatch):
     model = Tower(rows=1 << 15)
     train(model, er.budget())
@@ -82,6 +94,7 @@ def test_what_the_device_can_give_is_always_a_ceiling(limit, monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["cpu", " CPU", "cpu:0", torch.device("cpu")])
+@pytest.mark.cpu_only
 def test_ways_to_name_the_device(device):
     train(Tower(), fit := er.budget(extra=TIGHT, device=device))
     assert fit.report.device == "cpu"
@@ -89,7 +102,7 @@ def test_ways_to_name_the_device(device):
 
 
 def test_tensors_elsewhere_are_left_alone():
-    with er.budget(extra="1MB", device="cpu") as fit, torch.device("meta"):
+    with er.budget(extra="1MB", device=device_type()) as fit, torch.device("meta"):
         Tower(rows=1 << 20)().backward()
     assert fit.report.peak_bytes < 1024
 
@@ -135,7 +148,7 @@ def test_the_off_switch(value, off, monkeypatch):
 def test_the_report_describes_the_last_block_and_holds_no_tensor():
     fit, model = er.budget(extra=TIGHT), Tower()
     assert "nothing has run" in str(fit.report)
-    peak = allocator_peak(partial(train, model, fit))
+    peak = peak_of(partial(train, model, fit))
     report, weight = fit.report, weakref.ref(model.layers[0].weight)
     assert report.peak_bytes == pytest.approx(peak, rel=0.02)
     assert 0 < report.recompute_share < 1
@@ -176,6 +189,7 @@ def test_a_refusal_comes_before_the_allocation_and_the_block_can_go_on():
     assert fit.report.evictions > 0
 
 
+@pytest.mark.cpu_only
 def test_a_limit_under_what_the_process_holds_is_refused_on_entry():
     with pytest.raises(er.BudgetExceeded, match="least budget"), er.budget("1MB", device="cpu"):
         pytest.fail("the block ran")
@@ -193,6 +207,7 @@ def test_what_a_custom_operator_allocates_is_refused_before_it_is_made():
     assert fit.report.peak_bytes < 1024
 
 
+@pytest.mark.cpu_only
 def test_an_overshoot_raises_at_the_next_operator_or_on_exit():
     x = torch.ones(1)
     malloc.trim()

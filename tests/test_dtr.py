@@ -12,6 +12,8 @@ from support import ACTIVATION, Tower, assert_identical, observe, train
 import elbowroom as er
 from elbowroom.devices import host, malloc
 
+pytestmark = pytest.mark.on_device
+
 LARGE = 1 << 15
 
 
@@ -52,6 +54,7 @@ def test_bad_settings_change_nothing(name, value, kind):
     assert not hasattr(er.dtr, "eviction_treshold")
 
 
+@pytest.mark.cpu_only
 def test_settings_change_while_enabled():
     model = Tower(rows=LARGE)
     er.dtr.enable()
@@ -94,6 +97,7 @@ def test_an_unreachable_threshold_warns_once_and_the_graph_outlives_disable():
     assert_identical(ours, observe(Tower, plain_step, None)[1])
 
 
+@pytest.mark.cpu_only
 def test_only_a_full_device_raises(monkeypatch):
     room = resident() + (100 << 20)
     monkeypatch.setattr(host, "capacity", lambda: room)

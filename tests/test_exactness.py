@@ -3,16 +3,30 @@
 import gc
 from contextlib import contextmanager, nullcontext
 
-import numpy as np
 import pytest
 import torch
-from support import ACTIVATION, ROWS, WIDTH, Tower, assert_identical, check, observe, train
+from support import (
+    ACTIVATION,
+    ROWS,
+    WIDTH,
+    Tower,
+    assert_identical,
+    check,
+    device_type,
+    dlpack_view,
+    foreign,
+    numpy_view,
+    observe,
+    train,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import elbowroom as er
+
+pytestmark = pytest.mark.on_device
 
 TIGHT = 12 * ACTIVATION
 
@@ -47,7 +61,7 @@ def conjugate_view(h):
 
 def numpy_write_after_saving(h):
     out = h.sin()
-    h.detach().numpy()[::2] *= 0.5
+    numpy_view(h)[::2] *= 0.5
     return out
 
 
@@ -59,7 +73,7 @@ def pointer_read(h):
 
 def dlpack_view_written_later(h):
     scale = torch.full_like(h, 2.0)
-    view = np.from_dlpack(scale)
+    view = dlpack_view(scale)
     out = (h + scale).sin()
     view[:] = 7
     return out
@@ -125,7 +139,7 @@ def project(x: torch.Tensor) -> torch.Tensor:
 
 
 def custom_operator_under_autocast(h):
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device_type(), torch.bfloat16):
         return h + project(h.detach())
 
 
@@ -193,7 +207,7 @@ def test_small_weights_may_be_clipped_between_the_block_and_its_backward():
 
 
 def test_an_explicit_generator_is_advanced_once():
-    generator = torch.Generator()
+    generator = torch.Generator(device_type())
 
     def step(model, scope):
         generator.manual_seed(1)
@@ -236,7 +250,7 @@ def flushing_denormals():
 
 
 @pytest.mark.parametrize(
-    "state", [lambda: torch.autocast("cpu", torch.bfloat16), no_mkldnn, flushing_denormals]
+    "state", [lambda: torch.autocast(device_type(), torch.bfloat16), no_mkldnn, flushing_denormals]
 )
 def test_replay_runs_under_the_state_of_the_forward(state):
     def middle(h):
@@ -256,7 +270,7 @@ def test_replay_runs_under_the_state_of_the_forward(state):
 @pytest.mark.parametrize("overwrite", ["operator", "foreach", "resize", "numpy", "after the block"])
 def test_an_input_that_autograd_did_not_save_may_be_overwritten(overwrite):
     def step(model, scope):
-        x = torch.from_numpy(model.x.numpy()) if overwrite == "numpy" else model.x
+        x = foreign(model.x) if overwrite == "numpy" else model.x
         with scope:
             loss = model(x + 1)
             match overwrite:
@@ -267,7 +281,7 @@ def test_an_input_that_autograd_did_not_save_may_be_overwritten(overwrite):
                 case "resize":
                     x.untyped_storage().resize_(0)
                 case "numpy":
-                    x.numpy()[:] = 0
+                    numpy_view(x)[:] = 0
             if overwrite != "after the block":
                 return loss.backward()
         x.zero_()
@@ -283,7 +297,7 @@ def test_an_unseen_write_under_an_evicted_tensor_raises(inside):
         with er.budget(extra=8 * ACTIVATION):
             loss = model()
             if inside:
-                model.layers[0].weight.detach().numpy()[:] *= -1
+                numpy_view(model.layers[0].weight)[:] *= -1
                 loss.backward()
         model.x.data.copy_(model.x.roll(1, 0))
         loss.backward()
@@ -294,7 +308,7 @@ def test_an_unseen_read_under_an_evicted_tensor_does_not():
         with scope:
             loss = model()
             for tensor in [model.x, *model.parameters()]:
-                tensor.detach().numpy().sum()
+                numpy_view(tensor).sum()
             loss.backward()
 
     check(Tower, step, share=0.25)
@@ -304,7 +318,7 @@ def test_weights_in_memory_that_pytorch_does_not_own():
     def build():
         model = Tower()
         for weight in model.parameters():
-            weight.data = torch.from_numpy(weight.detach().numpy().copy())
+            weight.data = foreign(weight.detach().clone())
         return model
 
     check(build, share=0.25)

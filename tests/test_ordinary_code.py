@@ -5,18 +5,31 @@ import io
 from contextlib import nullcontext
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
-from support import ACTIVATION, ROWS, WIDTH, Tower, assert_identical, check, observe, train
+from support import (
+    ACTIVATION,
+    ROWS,
+    WIDTH,
+    Tower,
+    assert_identical,
+    check,
+    device_type,
+    dlpack_view,
+    observe,
+    peak_of,
+    train,
+)
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import elbowroom as er
-from elbowroom.torch.tools.meter import allocator_peak
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors|[Ss]parse)")
+pytestmark = [
+    pytest.mark.on_device,
+    pytest.mark.filterwarnings("ignore:.*(nested tensors|[Ss]parse)"),
+]
 
 
 class Doubled(torch.Tensor):
@@ -61,7 +74,7 @@ def test_a_buffer_made_in_the_block_and_refilled_through_a_pointer():
         with scope:
             with torch.no_grad():
                 buffer = torch.zeros(ROWS, WIDTH)
-            view = np.from_dlpack(buffer)
+            view = dlpack_view(buffer)
 
             def middle(h):
                 view[:] += 0.25
@@ -172,8 +185,8 @@ def test_scattering_a_gradient_takes_no_more_than_plain(pick):
     def step():
         found.append(torch.autograd.grad(pick(weight).square().sum(), weight))
 
-    plain_peak = allocator_peak(step)
-    assert allocator_peak(er.budget(extra=plain_peak * 21 // 20)(step)) <= plain_peak * 1.01
+    plain_peak = peak_of(step)
+    assert peak_of(er.budget(extra=plain_peak * 21 // 20)(step)) <= plain_peak * 1.01
     assert_identical(*found)
 
 
@@ -186,10 +199,11 @@ WORKSPACES = {
 
 
 @pytest.mark.parametrize("name", WORKSPACES)
+@pytest.mark.cpu_only
 def test_a_workspace_counts_to_the_byte(name):
     call = WORKSPACES[name]()
     call()
-    peak = allocator_peak(call)
+    peak = peak_of(call)
     assert peak > call().nbytes
     (fit := er.budget(extra=peak))(call)()
     assert fit.report.peak_bytes == peak
@@ -201,7 +215,7 @@ def test_kernels_take_the_paths_that_they_take_without_a_budget():
     model, a, b = nn.Bilinear(20, 30, 10), torch.randn(20, 20), torch.randn(20, 30)
 
     def results():
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(device_type(), torch.bfloat16):
             mixed = model(a, b), torch.linalg.pinv(a)
         return (
             mixed,
@@ -241,9 +255,12 @@ def optimizer_inside_backward(model, scope):
 
 
 def scaled_half_precision(model, scope):
-    scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(model.parameters(), 0.1)
+    scaler, optimizer = (
+        torch.amp.GradScaler(device_type()),
+        torch.optim.SGD(model.parameters(), 0.1),
+    )
     with scope:
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(device_type(), torch.float16):
             loss = model()
         scaler.scale(loss).backward()
         scaler.step(optimizer)
@@ -296,7 +313,10 @@ def test_a_wrapper_subclass_is_counted_and_kept():
     assert "subclass tensors were saved" in str(report)
 
 
-@pytest.mark.parametrize("shape", [(ROWS, WIDTH), (8, WIDTH, ROWS // 8)])
+# On a card, this loss over images and the next one's gradient are sums in no fixed order.
+@pytest.mark.parametrize(
+    "shape", [(ROWS, WIDTH), pytest.param((8, WIDTH, ROWS // 8), marks=pytest.mark.cpu_only)]
+)
 def test_smoothed_cross_entropy_with_class_weights_and_ignored_targets(shape):
     def step(model, scope):
         options = {"weight": torch.rand(WIDTH), "ignore_index": 3, "label_smoothing": 0.1}
@@ -310,6 +330,7 @@ def test_smoothed_cross_entropy_with_class_weights_and_ignored_targets(shape):
     check(Tower, step, share=0.7)
 
 
+@pytest.mark.cpu_only
 def test_ctc_loss():
     def step(model, scope):
         with scope:

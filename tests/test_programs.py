@@ -8,13 +8,13 @@ a tier that has time for some tensors only.
 import os
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from operator import setitem
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
-from support import bits, storm
+from support import bits, device_type, dlpack_view, foreign, numpy_view, random_state, storm
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -23,7 +23,7 @@ from elbowroom.planning.trace import Speed
 from elbowroom.torch.costs import SPEEDS
 from elbowroom.torch.offload.base import MeasuredTier
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.on_device, pytest.mark.filterwarnings("ignore")]
 
 N = 48
 TENSOR = N * N * 4
@@ -35,7 +35,7 @@ class RawKernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, out):
         ctx.save_for_backward(x)
-        out.detach().numpy()[:] = x.detach().float().numpy() * 0.5
+        numpy_view(out)[:] = numpy_view(x.float()) * 0.5
         return out.view_as(out)
 
     @staticmethod
@@ -57,13 +57,17 @@ def setting(change, on, off):
         change(off)
 
 
+def default_generator():
+    return torch.default_generator if device_type() == "cpu" else torch.cuda.default_generators[0]
+
+
 def raw_write(world, a, b):
-    np.from_dlpack(a.detach())[::2] *= 0.5
+    dlpack_view(a)[::2] *= 0.5
     return a
 
 
 def retained_view(world, a, b):
-    world.views.append(a.detach().numpy())
+    world.views.append(numpy_view(a))
     return a
 
 
@@ -150,7 +154,11 @@ OPERATIONS = {
     "out": lambda w, a, b: torch.cos(b.detach(), out=torch.zeros_like(b)) * a,
     "out into a register": lambda w, a, b: (torch.cos(b.detach().clone(), out=a.data), a)[1],
     "growing out": lambda w, a, b: torch.sin(b.detach(), out=b.new_zeros(0)) * a,
-    "overwrite batch": lambda w, a, b: (w.batch.mul_(0.5), w.foreign.numpy().fill(0.5), a)[2],
+    "overwrite batch": lambda w, a, b: (
+        w.batch.mul_(0.5),
+        setitem(numpy_view(w.foreign), ..., 0.5),
+        a,
+    )[2],
     "custom operator": lambda w, a, b: (halve(a.data), a)[1],
     "raw kernel": lambda w, a, b: RawKernel.apply(a, torch.zeros(N, N)),
     "raw read": lambda w, a, b: (a.data_ptr(), w.weight.data_ptr(), a)[2],
@@ -172,12 +180,12 @@ OPERATIONS = {
     "own generator": lambda w, a, b: a * torch.rand(N, N, generator=w.generator),
     "reseed": lambda w, a, b: (
         w.generator.manual_seed(3),
-        torch.default_generator.manual_seed(4),
+        default_generator().manual_seed(4),
         a,
     )[2],
     "bfloat16": lambda w, a, b: a.bfloat16().sin(),
     "float64": lambda w, a, b: a.double().sin(),
-    "autocast": under(lambda: torch.autocast("cpu", torch.bfloat16)),
+    "autocast": under(lambda: torch.autocast(device_type(), torch.bfloat16)),
     "no grad": under(torch.no_grad),
     "default dtype": under(lambda: setting(torch.set_default_dtype, torch.float64, torch.float32)),
     "precision": under(lambda: setting(torch.set_float32_matmul_precision, "medium", "highest")),
@@ -210,12 +218,12 @@ EDIT = st.tuples(
 
 class World:
     def __init__(self):
-        torch.default_generator.manual_seed(0)
+        default_generator().manual_seed(0)
         self.weight = torch.nn.Parameter(torch.randn(N, N) / 7)
         self.bias = torch.nn.Parameter(torch.randn(N))
         self.batch, self.mean, self.variance = torch.randn(N, N), torch.zeros(N), torch.ones(N)
-        self.foreign = torch.from_numpy(torch.randn(N, N).numpy())
-        self.generator, self.views = torch.Generator().manual_seed(1), []
+        self.foreign = foreign(torch.randn(N, N))
+        self.generator, self.views = torch.Generator(device_type()).manual_seed(1), []
         self.branches = []
 
 
@@ -259,13 +267,14 @@ def execute(program, ending, scope):
             backward()
     state = [world.weight, world.bias, world.batch, world.mean, world.variance]
     seen = {"loss": loss, "state": state, "gradients": [world.weight.grad, world.bias.grad]}
-    seen["generators"] = torch.get_rng_state(), world.generator.get_state()
+    seen["generators"] = random_state(), world.generator.get_state()
     return bits(seen) | {"registers": registers, "errors": errors}, report
 
 
 @pytest.fixture(autouse=True)
 def packing_is_cheap(monkeypatch):
-    monkeypatch.setitem(SPEEDS, "cpu", SPEEDS["cpu"]._replace(launch=1e-8))
+    for device, speeds in SPEEDS.items():
+        monkeypatch.setitem(SPEEDS, device, speeds._replace(launch=1e-8))
 
 
 @pytest.fixture(
@@ -284,7 +293,7 @@ def offload(request, folder, monkeypatch):
 def test_programs(offload):
     count = int(os.environ.get("PROGRAMS", 160)) // (4 if offload else 1)
     tally = dict.fromkeys(["programs", "evicted", "offloaded", "refused", "stopped"], 0)
-    stormy = er.budget(extra="1TB", device="cpu", **offload)
+    stormy = er.budget(extra="1TB", device=device_type(), **offload)
 
     @seed(int(os.environ.get("SEED", 0)))
     @settings(max_examples=count, deadline=None, database=None, suppress_health_check=HealthCheck)

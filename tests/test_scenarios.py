@@ -30,6 +30,8 @@ from elbowroom.devices import malloc
 from elbowroom.torch.blocks import open_blocks
 from elbowroom.torch.engine import native
 
+pytestmark = pytest.mark.on_device
+
 TIGHT = 12 * ACTIVATION
 
 
@@ -199,6 +201,7 @@ def test_a_thousand_steps_with_a_running_total_stay_flat(stale_branch, monkeypat
     assert late[2] <= early[2] + (200 << 10), "one step's recipes take 20 KiB"
 
 
+@pytest.mark.cpu_only
 def test_two_threads_keep_separate_accounts():
     sizes, both_inside = (10 * ACTIVATION, 100 * ACTIVATION), threading.Barrier(2, timeout=60)
     models = [Tower(), Tower()]
@@ -220,6 +223,7 @@ def test_two_threads_keep_separate_accounts():
         assert_identical([p.grad for p in model.parameters()], list(gradients))
 
 
+@pytest.mark.cpu_only
 def test_dropout_masks_survive_another_thread_that_draws():
     stop = threading.Event()
 
@@ -270,6 +274,7 @@ def worker_batch(rows):
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork")
 @pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
+@pytest.mark.cpu_only
 def test_data_loader_workers_run_unmanaged(start):
     def step(model, scope):
         loader = DataLoader(

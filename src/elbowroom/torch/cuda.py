@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from elbowroom.core.errors import BadValue
-from elbowroom.torch import selftest
+from elbowroom.torch import private, selftest
+
+_NO_CACHING = ("PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_NO_HIP_MEMORY_CACHING")
 
 _own_fractions: dict[int, float] = {}
 """By the index of each card that is capped: the user's own memory fraction."""
@@ -25,7 +27,8 @@ def prepare(engine: Any, device: torch.device) -> None:
     torch.cuda.init()  # type: ignore[no-untyped-call]
     if not _proven:
         try:
-            selftest.check_allocator(engine, device)
+            with private.no_modes(), private.no_torch_function():
+                selftest.check_allocator(engine, device)
         except RuntimeError as error:
             raise BadValue(f"a budget cannot follow this CUDA allocator: {error}.") from None
         _proven = True
@@ -37,8 +40,8 @@ def _require_native_allocator() -> None:
         cause = "backend:cudaMallocAsync in PYTORCH_CUDA_ALLOC_CONF or PYTORCH_ALLOC_CONF"
     elif backend != "native":
         cause = "the call to torch.cuda.memory.change_current_allocator"
-    elif os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
-        cause = "PYTORCH_NO_CUDA_MEMORY_CACHING"
+    elif uncached := [name for name in _NO_CACHING if os.environ.get(name) == "1"]:
+        cause = " and ".join(uncached)
     else:
         return
     raise BadValue(
