@@ -133,13 +133,14 @@ def test_the_script_sets_up_its_environment_before_torch_loads_and_can_spawn(pyt
         import torch
 
         def state():
-            return torch.get_num_threads(), torch._C._len_torch_dispatch_stack()
+            recorder = torch._C._parse_dispatch_key("CustomRNGKeyId")
+            return torch.get_num_threads(), torch._C._dispatch_tls_local_include_set().has(recorder)
 
         if __name__ == "__main__":
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 print(state(), pool.apply(state))
     """
-    assert python(source, command=RUN).stdout == "(1, 1) (1, 0)\n"
+    assert python(source, command=RUN).stdout == "(1, True) (1, False)\n"
 
 
 @pytest.mark.skipif(not malloc.better_allocator(), reason="needs jemalloc or tcmalloc")

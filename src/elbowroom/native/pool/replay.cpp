@@ -14,6 +14,14 @@ constexpr const char* kOverwritten =
 // Whether the one replay that waits for this value may overwrite it.
 bool is_expendable(const Value& value) { return value.references == 1 && value.recipe; }
 
+Bytes need_of(const Recipe& recipe) {
+  Bytes need = recipe.need;
+  for (const Input& input : recipe.inputs) {
+    if (input.overwritten && !is_expendable(*input.value)) need += input.value->nbytes;
+  }
+  return need;
+}
+
 // The saved, evicted values that wait for `value`. None if they exceed `most_bytes`.
 std::vector<Ref<Value>> saved_dependents(Value& value, Bytes most_bytes) {
   std::vector<Ref<Value>> found;
@@ -111,13 +119,15 @@ std::vector<Ref<Recipe>> Pool::recipes_behind(Value& target) {
 }
 
 bool Pool::replay(Recipe& recipe, bool last_try) {
-  Bytes need = recipe.need;
   for (const Input& input : recipe.inputs) {
-    Value& source = *input.value;
-    if (!source.held && !bring_back(source, last_try)) return false;
-    if (input.overwritten && !is_expendable(source)) need += source.nbytes;
+    if (!input.value->held && !bring_back(*input.value, last_try)) return false;
   }
-  if (!make_room(need, last_try)) return false;
+  // An eviction can make another replay wait for an input, which then has to be copied.
+  Bytes need = 0;
+  do {
+    need = need_of(recipe);
+    if (!make_room(need, last_try)) return false;
+  } while (need_of(recipe) > need);
   count_replay(recipe.cost, need);
   for (Input& input : recipe.inputs) {
     input.expendable = input.overwritten && is_expendable(*input.value);

@@ -24,6 +24,20 @@ struct Carrier {
   void operator()(c10::SafePyObject* /*none*/) const {}
 };
 
+using Objects = at::impl::ThreadLocalPythonObjects;
+
+Session* carried() {
+  if (!Objects::contains(kCarried)) return nullptr;
+  const Carrier* carrier = std::get_deleter<Carrier>(Objects::get(kCarried));
+  return carrier ? carrier->session.get() : nullptr;
+}
+
+// Not every release can erase such an object.
+void carry(std::shared_ptr<Session> session) {
+  static auto* none = new c10::SafePyObject(Py_NewRef(Py_None), interpreter());
+  Objects::set(kCarried, std::shared_ptr<c10::SafePyObject>(none, Carrier{std::move(session)}));
+}
+
 void on_operator(const Traits& traits, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   const c10::impl::ExcludeDispatchKeyGuard below(kKey);
   Session* session = Session::current();
@@ -74,10 +88,8 @@ Session* Session::current() {
   if (open_session) return open_session;
   // Collectives' threads are given the key too, and run beside the step.
   if (!c10::impl::tls_is_dispatch_key_included(kKey) || backward_id() == -1) return nullptr;
-  using Objects = at::impl::ThreadLocalPythonObjects;
-  if (!Objects::contains(kCarried)) return uncarried;
-  const Carrier* carrier = std::get_deleter<Carrier>(Objects::get(kCarried));
-  return carrier ? carrier->session.get() : nullptr;
+  Session* session = carried();
+  return session ? session : uncarried.load();
 }
 
 std::shared_ptr<Block> Session::make_block(c10::Device device, const Speeds& speeds, bool cards) {
@@ -171,15 +183,10 @@ void Session::update() {
   Session* expected = on ? nullptr : this;
   uncarried.compare_exchange_strong(expected, on ? this : nullptr);
   if (this != own_session) return;
-  using Objects = at::impl::ThreadLocalPythonObjects;
   open_session = on ? this : nullptr;
   c10::impl::tls_set_dispatch_key_included(kKey, on);
-  if (!on) {
-    if (Objects::contains(kCarried)) Objects::erase(kCarried);
-  } else if (uncarried != this && !Objects::contains(kCarried)) {
-    static auto* none = new c10::SafePyObject(Py_NewRef(Py_None), interpreter());
-    Objects::set(kCarried, std::shared_ptr<c10::SafePyObject>(none, Carrier{shared_from_this()}));
-  }
+  const bool carries = on && uncarried != this;
+  if (carries != (carried() != nullptr)) carry(carries ? shared_from_this() : nullptr);
 }
 
 std::shared_ptr<Block> Session::latest_of(uintptr_t owner) const {
