@@ -202,7 +202,8 @@ def balloon(x: torch.Tensor) -> torch.Tensor:
 
 def test_what_a_custom_operator_allocates_is_refused_before_it_is_made():
     x, fit = torch.ones(1), er.budget(extra="1MB")
-    with pytest.raises(er.BudgetExceeded, match=r"4\.0 MiB more does not fit"), fit:
+    most = 4 if device_type() == "cpu" else 5  # a card's allocator may give a larger block
+    with pytest.raises(er.BudgetExceeded, match=rf"{most}\.0 MiB more does not fit"), fit:
         balloon(x)
     assert fit.report.peak_bytes < 1024
 

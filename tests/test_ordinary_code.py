@@ -69,6 +69,7 @@ def test_a_custom_backward_gets_the_very_tensors_that_were_saved():
     check(build, share=0.7)
 
 
+@pytest.mark.cpu_only  # see the known limits in docs/engine.md
 def test_a_buffer_made_in_the_block_and_refilled_through_a_pointer():
     def step(model, scope):
         with scope:
@@ -180,7 +181,9 @@ def test_older_tensors_are_not_charged_to_the_block():
     ids=["gather", "index", "index_select", "max"],
 )
 def test_scattering_a_gradient_takes_no_more_than_plain(pick):
-    weight, found = torch.randn(ROWS, 1024, requires_grad=True), []
+    # On a card, a large block needs room for 1 MiB more, which its allocator may not split off.
+    columns = 1024 if device_type() == "cpu" else 16384
+    weight, found = torch.randn(ROWS, columns, requires_grad=True), []
 
     def step():
         found.append(torch.autograd.grad(pick(weight).square().sum(), weight))

@@ -35,6 +35,7 @@ pytestmark = pytest.mark.on_device
 TIGHT = 12 * ACTIVATION
 
 
+@pytest.mark.cpu_only  # a card's margin would be a third of this budget
 def test_a_budget_far_under_the_gradients_is_refused_promptly_with_what_is_pinned():
     model = nn.Sequential(*(m for _ in range(60) for m in (nn.Linear(256, 256), nn.Tanh())))
     fit = er.budget(extra="2MB")

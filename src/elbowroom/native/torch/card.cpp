@@ -1,5 +1,9 @@
 #include "torch/card.h"
 
+#include <c10/core/AllocatorConfig.h>
+
+#include <bit>
+
 namespace elbowroom {
 namespace {
 
@@ -95,9 +99,17 @@ CardAllocations::CardAllocations(c10::DeviceAllocator& allocator, c10::DeviceInd
     : allocator_(allocator), index_(index), serials_(serials) {}
 
 // Sizes are multiples of 512, and a large block is not split for a remainder of up to 1 MiB.
+// `roundup_power2_divisions` and `max_split_size_mb` in PYTORCH_ALLOC_CONF raise the two figures.
 Bytes CardAllocations::rounded(Bytes nbytes) const {
-  constexpr Bytes kGrain = 512;
-  return (nbytes + kGrain - 1) / kGrain * kGrain + (nbytes > kCardMiB ? kCardMiB : 0);
+  using Config = c10::CachingAllocator::AcceleratorAllocatorConfig;
+  constexpr size_t kLeastGrain = 512;
+  const auto asked = static_cast<size_t>(nbytes);
+  const size_t parts = Config::roundup_power2_divisions(asked);
+  const size_t grain = std::max(parts > 1 ? std::bit_floor(asked) / parts : 0, kLeastGrain);
+  const size_t size = (asked + grain - 1) / grain * grain;
+  const size_t remainder =
+      size < Config::max_split_size() ? kCardMiB : Config::max_non_split_rounding_size();
+  return static_cast<Bytes>(size > kCardMiB ? size + remainder : size);
 }
 
 void CardAllocations::add(c10::DataPtr& data, Bytes /*nbytes*/) {
