@@ -98,9 +98,8 @@ class Block:
         if cards:
             cuda.prepare(engine, device)
         learnt = _learnt(settings, device, certain)
-        block = self.thread.session.make_block(
-            str(device), costs.SPEEDS[device.type], cards and torch.backends.cuda.is_built()
-        )
+        cards = cards and torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
+        block = self.thread.session.make_block(str(device), costs.SPEEDS[device.type], cards)
         self.device, self.tier = device, learnt.tier
         self.ceilings = self._make_ceilings(block, settings, device)
         self._waited = self.tier.waited if self.tier else 0.0

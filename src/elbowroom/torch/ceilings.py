@@ -48,8 +48,10 @@ def memory_of(device: torch.device) -> Memory:
     if device.type == "cpu":
         return Memory("resident size", host.total, host.capacity, host.resident, malloc.trim)
     index = device.index
-    readings = (partial(read, index) for read in (cuda.total, cuda.capacity, cuda.reserved))
-    return Memory("reserved bytes", *readings, torch.cuda.empty_cache, index)  # type: ignore[arg-type]
+    total, capacity, level = (
+        partial(read, index) for read in (cuda.total, cuda.capacity, cuda.reserved)
+    )
+    return Memory("reserved bytes", total, capacity, level, torch.cuda.empty_cache, index)
 
 
 def of_settings(block: Any, settings: Settings, device: torch.device) -> list[Ceiling]:

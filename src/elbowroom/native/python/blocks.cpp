@@ -175,7 +175,7 @@ void bind_blocks(py::module_& module) {
       .def("abandon", &Session::abandon);
   // As `__exit__`. Ctrl-C cannot come before a function that is not Python's has begun.
   module.def("leave", [](uintptr_t owner, const py::handle& kind, const py::args&) {
-    const Shared<Session> session = Session::own();
+    const Shared<Session>& session = Session::own();
     if (const Shared<Block> block = session->latest_of(owner))
       session->close(block, !kind.is_none());
   });

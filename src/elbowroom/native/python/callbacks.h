@@ -44,7 +44,7 @@ py::object call_python(const py::handle& function, Args&&... args) {
 template <class Result, class... Args>
 std::function<Result(Args...)> callback(const py::object& function) {
   if (function.is_none()) return nullptr;
-  return [held = Held(function)](Args... args) -> Result {
+  return [held = Held(function)](const Args&... args) -> Result {
     const py::gil_scoped_acquire gil;
     const py::object result = call_python(held.get(), args...);
     if constexpr (!std::is_void_v<Result>) return result.cast<Result>();

@@ -137,6 +137,7 @@ class CountedAllocations final : public Allocations {
 
 void hook_allocator(c10::DeviceType device, AllocationHandler handler) {
   c10::Allocator* allocator = c10::GetAllocator(device);
+  TORCH_CHECK(allocator, "there is no allocator for ", device);
   const size_t count = hooked_count;
   for (size_t index = 0; index < count; ++index) {
     if (hooked[index].allocator == allocator) return;

@@ -99,7 +99,7 @@ bool Handles::let_go(TensorValue& value) {
 
 void Handles::note_unpacked(Handle& handle) { unpacked_[unpacks_++ % unpacked_.size()] = &handle; }
 
-const at::Tensor& Handles::original_of(const at::Tensor& copy) const {
+at::Tensor Handles::original_of(const at::Tensor& copy) const {
   const c10::TensorImpl& ours = *copy.unsafeGetTensorImpl();
   for (const Handle* handle : unpacked_) {
     if (!handle || !handle->original || !handle->tensor.defined()) continue;

@@ -66,7 +66,7 @@ class Handles {
   // A backward that builds a graph saves its inputs again, and what it is given are autograd's
   // copies. Plain PyTorch makes none, so this finds the original of such a copy.
   void note_unpacked(Handle& handle);
-  const at::Tensor& original_of(const at::Tensor& copy) const;
+  at::Tensor original_of(const at::Tensor& copy) const;
 
  private:
   void leave(Handle& handle);

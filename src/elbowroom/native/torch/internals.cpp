@@ -91,8 +91,9 @@ void replace_slot(void* object, size_t slot, void* replacement, void** plain) {
   if (table[slot] == replacement) return;
   void** copy = table;
   if (!copies.contains(table)) {
-    copy = new void*[kBefore + kSlots] + kBefore;
-    std::copy(table - kBefore, table + kSlots, copy - kBefore);
+    auto* whole = new void*[kBefore + kSlots];
+    std::copy(table - kBefore, table + kSlots, whole);
+    copy = whole + kBefore;
     copies.insert(copy);
   }
   std::memcpy(static_cast<void*>(plain), static_cast<void*>(copy + slot), sizeof(void*));

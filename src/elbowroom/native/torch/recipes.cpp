@@ -88,7 +88,7 @@ void CallRecipe::run(c10::Device device, Storages& storages, Watch& watch) {
     c10::impl::GenericList list(kind.optional_items ? c10::TypePtr(c10::OptionalType::ofTensor())
                                                     : c10::TensorType::get());
     list.resize(slot.toInt(), kind.optional_items ? c10::IValue() : c10::IValue(at::Tensor()));
-    slot = std::move(list);
+    slot = list;
   }
   c10::SmallVector<at::Tensor, 2> filled;
   for (size_t index = 0; index < operands.size(); ++index) {

@@ -49,7 +49,7 @@ struct CallRecipe final : Recipe {
   std::unique_ptr<Draw> draw;
   c10::SmallVector<Made, 1> made;  // one for each output, but for the overwritten inputs
   c10::SmallVector<c10::IValue, 4> arguments;  // a list of tensors leaves only its length
-  std::vector<Operand> operands;
+  c10::SmallVector<Operand, 2> operands;
 
  private:
   at::Tensor rebuild(const Operand& operand, c10::Device device,

@@ -86,7 +86,6 @@ class Operation {
       let_go();
       throw;
     }
-    cost_.emplace(call_);
     if (engine_.tier && !unfollowed) {
       span_ = engine_.tier->store->pace->begin(engine_.device, traits_.arithmetic != Traits::kNone);
     }
@@ -280,7 +279,7 @@ class Operation {
       why_ = Reason::kNotRepeatable;
     }
     adopt_results();
-    effects_.cost = cost_->seconds(engine_.speeds, engine_.device.is_cpu());
+    effects_.cost = cost_.seconds(engine_.speeds, engine_.device.is_cpu());
     if (span_ && engine_.tier) {
       engine_.tier->store->pace->end(std::move(span_), engine_.device, effects_.cost);
     }
@@ -307,7 +306,7 @@ class Operation {
                                      : engine_.storages.meet(tensor, why);
       record.label.assign(traits_.name.c_str(), tensor);
       record.place = place_;
-      cost_->add_result(tensor);
+      cost_.add_result(tensor);
       if (!recipe_ && !marked_) return;
       effects_.made.push_back(&record.value());
       if (!recipe_) return;
@@ -379,7 +378,7 @@ class Operation {
   Ref<CallRecipe> recipe_;
   Effects effects_;
   KeptFlags flags_{engine_.storages};
-  std::optional<Cost> cost_;
+  Cost cost_{call_};
   std::unique_ptr<Pace::Span> span_;
   c10::SmallVector<std::pair<size_t, at::Tensor>, 1> targets_;  // written, by operand
   c10::SmallVector<const c10::TensorImpl*, 4> results_;         // one for each output

@@ -54,12 +54,12 @@ c10::DataPtr Engine::allocate_or_evict(Bytes nbytes, Allocate plain) {
   constexpr Bytes kFirstRetry = 32 << 20;
   const Draw::Pause pause;
   pool.make_room(allocations->rounded(nbytes));
-  for (Bytes goal = std::max(nbytes, kFirstRetry);; goal = std::min(2 * goal, kUnlimited)) {
+  for (Bytes goal = kFirstRetry;; goal = std::min(2 * goal, kUnlimited)) {
     try {
       return plain();
     } catch (const c10::OutOfMemoryError&) {  // NOLINT(bugprone-empty-catch)
     }
-    if (!pool.accounts.allocation_failed() || !pool.evict(goal)) {
+    if (!pool.accounts.allocation_failed() || !pool.evict(std::max(goal, nbytes))) {
       refuse(pool.accounts.innermost(), {Breach::kAllocator, 0, nbytes});
     }
     allocations->refresh();
