@@ -20,7 +20,7 @@ _proven = False
 def prepare(engine: Any, device: torch.device) -> None:
     """A block is about to open on a card, or on a CPU from which it may move to one."""
     global _proven
-    if torch.backends.cuda.is_built():
+    if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         _require_native_allocator()
     if device.type != "cuda":
         return
