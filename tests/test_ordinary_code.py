@@ -69,7 +69,6 @@ def test_a_custom_backward_gets_the_very_tensors_that_were_saved():
     check(build, share=0.7)
 
 
-@pytest.mark.cpu_only  # see the known limits in docs/engine.md
 def test_a_buffer_made_in_the_block_and_refilled_through_a_pointer():
     def step(model, scope):
         with scope:

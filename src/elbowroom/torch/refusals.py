@@ -71,7 +71,13 @@ def refuse(
     ceiling = ceilings[breach.ceiling]
     missing = breach.least - ceiling.native.size if breach.least else breach.nbytes
     remedy = _remedy(device, tier, breach, movable if movable >= missing else 0)
-    problem = f"{breach.problem(ceiling)}\n{remedy}".strip()
+    lines = [breach.problem(ceiling), remedy]
+    if device.type == "cuda" and torch.backends.cudnn.benchmark:
+        lines.append(
+            "With torch.backends.cudnn.benchmark on, a first convolution asks for cuDNN's largest "
+            "workspace, and no convolution is recomputed. Try it switched off."
+        )
+    problem = "\n".join(filter(None, lines))
     text = refusal(str(device), problem, breach.least, decode_kept(kept, places.known))
     error = OutOfBudget(text)
     error.least_bytes = breach.least

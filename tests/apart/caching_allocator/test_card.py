@@ -18,6 +18,7 @@ from support import (
     assert_nothing_is_on,
     check,
     collector_off,
+    dlpack_view,
     observe,
     raw_tower,
     train,
@@ -68,6 +69,21 @@ def plain(library):
 
 def nbytes(count):
     return torch.empty(count, dtype=torch.uint8)
+
+
+def test_a_buffer_that_is_refilled_through_a_kept_pointer(card):
+    def step(model, scope):
+        buffer = torch.zeros(32)
+        view = dlpack_view(buffer)
+
+        def middle(h):
+            view[:] += 0.25
+            return (h + buffer).sin()
+
+        model.middle = middle
+        return train(model, scope)
+
+    check(tower, step, share=0.7)
 
 
 def test_the_proof_that_allocations_pass_the_hook(card):

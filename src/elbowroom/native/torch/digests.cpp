@@ -32,10 +32,13 @@ uint64_t hash_bytes(const char* data, Bytes nbytes) {
 }
 
 // The words as a near square, summed by row and by column, so that a change of order shows too.
+// To sum 4,096 rows or more, CUDA's kernel takes a buffer of several MiB, which the margin lacks.
 at::Tensor sum_bytes(const at::Tensor& bytes) {
   const BackendOnly guard;
   const int64_t words = bytes.numel() / kWord;
-  const int64_t columns = static_cast<int64_t>(std::sqrt(static_cast<double>(words))) | 1;
+  constexpr int64_t kMostRows = 3500;
+  const auto side = static_cast<int64_t>(std::sqrt(static_cast<double>(words)));
+  const int64_t columns = std::max(side, words / kMostRows) | 1;
   const Bytes whole = words / columns * columns * kWord;
   if (!whole) return bytes.clone();
   const at::Tensor square = bytes.narrow(0, 0, whole).view(at::kLong).view({-1, columns});

@@ -23,8 +23,9 @@ bool has_readers(const StorageRecord& record) { return record.current && record.
 }  // namespace
 
 bool Watch::guard(StorageRecord& record, const c10::TensorImpl& tensor) {
-  // A slice of a large input, as in a loop over time, does not pay for reading all of it.
-  look(record, record.doubted && 4 * size_of(tensor) >= record.nbytes);
+  // A slice of a large input, as in a loop over time, does not pay for reading all of it. On a
+  // card a comparison waits for the stream, so it is left until a replay depends on it.
+  look(record, record.doubted && !on_card_ && 4 * size_of(tensor) >= record.nbytes);
   // Saving a checkpoint exposes every buffer. That must not count against them for ever.
   if (std::exchange(record.used_in, step_) != step_) record.exposed = false;
   if (record.flagged) return true;
@@ -34,7 +35,7 @@ bool Watch::guard(StorageRecord& record, const c10::TensorImpl& tensor) {
   }
   record.exposed = !record.flagged;
   if (record.exposed && !record.parameter) return false;
-  record.doubted = !on_card_ && !record.parameter && record.nbytes <= kMostToDoubt;
+  record.doubted = !record.parameter && record.nbytes <= kMostToDoubt;
   // Saving a checkpoint takes every weight's pointer. On a card, digests wait until they are
   // needed.
   const bool early = record.parameter && record.nbytes <= kMostToRead && (!on_card_ || vouched_);
@@ -45,7 +46,7 @@ bool Watch::guard(StorageRecord& record, const c10::TensorImpl& tensor) {
 bool Watch::guard_result(StorageRecord& record, bool doubted) {
   record.set_flag();
   record.used_in = step_;
-  record.doubted = doubted && !on_card_ && record.nbytes <= kMostToDoubt;
+  record.doubted = doubted && record.nbytes <= kMostToDoubt;
   if (record.doubted) take_digest(record);
   return record.flagged;
 }
