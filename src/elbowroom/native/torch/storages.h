@@ -76,6 +76,7 @@ struct StorageRecord {
   bool flagged = false;    // we set its flag, so a write by anyone leaves a trace
   bool exposed = false;    // a pointer to it may be out there, so a flag would prove nothing
   bool doubted = false;    // it had no flag for a while, so a pointer may have been taken unseen
+  bool sliced = false;     // some recipe reads only a small part of it
   bool sealed = false;     // only the pool can reach it
   bool stays = false;      // another stream may be using it, or its memory is not PyTorch's
   bool parameter = false;  // the program keeps it as a leaf

@@ -25,9 +25,18 @@ bool has_readers(const StorageRecord& record) { return record.current && record.
 bool Watch::guard(StorageRecord& record, const c10::TensorImpl& tensor) {
   // A slice of a large input, as in a loop over time, does not pay for reading all of it. On a
   // card a comparison waits for the stream, so it is left until a replay depends on it.
-  look(record, record.doubted && !on_card_ && 4 * size_of(tensor) >= record.nbytes);
+  const bool slice = 4 * size_of(tensor) < record.nbytes;
+  record.sliced = record.sliced || slice;
+  look(record, record.doubted && !on_card_ && !slice);
   // Saving a checkpoint exposes every buffer. That must not count against them for ever.
-  if (std::exchange(record.used_in, step_) != step_) record.exposed = false;
+  if (std::exchange(record.used_in, step_) != step_) {
+    record.exposed = false;
+    // An optimizer may have stepped it through a pointer that it keeps.
+    if (record.parameter && record.flagged && !has_readers(record)) {
+      record.digest = {};
+      digest_weight(record);
+    }
+  }
   if (record.flagged) return true;
   if (!record.digest) after_write(record);
   if ((record.parameter || !record.exposed) && record.impl().resizable()) {
@@ -36,11 +45,14 @@ bool Watch::guard(StorageRecord& record, const c10::TensorImpl& tensor) {
   record.exposed = !record.flagged;
   if (record.exposed && !record.parameter) return false;
   record.doubted = !record.parameter && record.nbytes <= kMostToDoubt;
-  // Saving a checkpoint takes every weight's pointer. On a card, digests wait until they are
-  // needed.
-  const bool early = record.parameter && record.nbytes <= kMostToRead && (!on_card_ || vouched_);
-  if (!record.digest && (record.exposed || record.doubted || early)) take_digest(record);
+  if (!record.digest && (record.exposed || record.doubted)) take_digest(record);
+  if (!record.digest && record.parameter) digest_weight(record);
   return true;
+}
+
+// Saving a checkpoint takes every weight's pointer. A card waits until the block evicts.
+void Watch::digest_weight(StorageRecord& record) {
+  if (record.nbytes <= kMostToRead && (!on_card_ || vouched_)) take_digest(record);
 }
 
 bool Watch::guard_result(StorageRecord& record, bool doubted) {
@@ -78,7 +90,7 @@ void Watch::expose(StorageRecord& record, bool for_good) {
 
 void Watch::before_write(StorageRecord& record, Reason why) {
   if (has_readers(record)) {
-    look(record);
+    look(record, record.doubted);
     const Ref<TensorValue> value = record.current;
     if (value) copied += pool_.preserve(*value, copied);
   } else if (record.flagged && !is_intact(record)) {
@@ -113,10 +125,11 @@ void Watch::check(TensorValue& value) {
   if (value.is_copy || !value.home) return;
   StorageRecord& record = *value.home;
   if (record.flagged && !record.doubted) return look(record);
-  // A large batch may be read by each of thousands of replays, so it is read through once a
+  // A large batch may be read in slices by thousands of replays, so it is read through once a
   // backward. A weight may be stepped meanwhile, and an activation written by a node.
   const int backward = backward_id();
-  const bool settled = record.nbytes > kReadOncePerBackward && !record.parameter && !value.handles;
+  const bool settled =
+      record.sliced && record.nbytes > kReadOncePerBackward && !record.parameter && !value.handles;
   const bool again = settled && backward != -1 && record.checked_in == backward;
   if (again && !record.flagged) return;
   look(record, record.doubted && !again);

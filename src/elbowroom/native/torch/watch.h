@@ -54,6 +54,7 @@ class Watch {
  private:
   void renew(StorageRecord& record, Reason why);
   void take_digest(StorageRecord& record);
+  void digest_weight(StorageRecord& record);
   void stop_watching(StorageRecord& record, bool digested);
   void copy_if_rewritable(StorageRecord& record);
 
