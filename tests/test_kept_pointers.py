@@ -19,12 +19,13 @@ def terms(weight, x):
 def test_a_later_operator_does_not_hide_one():
     weight, x = torch.randn(SIDE, SIDE, requires_grad=True), torch.randn(SIDE)
     view = dlpack_view(x)
-    # What is still in memory loses its recipe too, so room may run out first.
-    with pytest.raises((er.CannotRecompute, er.BudgetExceeded)), er.budget(extra=ROOM) as fit:
+    with er.budget(extra=ROOM) as fit:
         loss = sum(terms(weight, x))
         view[:] = 0
         x.add_(1)
-        loss.backward()
+        # What is still in memory loses its recipe too, so room may run out first.
+        with pytest.raises((er.CannotRecompute, er.BudgetExceeded)):
+            loss.backward()
     assert fit.report.evictions
 
 
@@ -35,10 +36,11 @@ def test_one_between_two_replays_is_noticed():
     def overwrite(_):
         view[:] = 0
 
-    with pytest.raises(er.CannotRecompute), er.budget(extra=ROOM) as fit:
+    with er.budget(extra=ROOM) as fit:
         parts = terms(weight, x)
         parts[4].register_hook(overwrite)
-        sum(parts).backward()
+        with pytest.raises(er.CannotRecompute):
+            sum(parts).backward()
     assert fit.report.recomputed_ops
 
 
