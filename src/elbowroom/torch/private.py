@@ -89,7 +89,7 @@ def saved_result(node: Any) -> Tensor:
 
 
 def applies_function(code: CodeType | None) -> bool:
-    """Whether this is the code from which a custom function's tensors are saved."""
+    """Whether this is the code that saves a custom function's tensors. Torch 2.16 has it in C++."""
     return code is not None and code.co_qualname == "Function.apply"
 
 

@@ -44,9 +44,9 @@ def how_saved(tensor: Tensor) -> tuple[bool, bool] | None:
     code = frame.f_code if frame else None
     if private.saves_checkpoint_inputs(code):
         return True, False
-    if not private.applies_function(code):
-        return None
     context = _savers.get(private.address(tensor)) if private.is_strided(tensor) else None
+    if context is None and not private.applies_function(code):
+        return None
     if context is None:
         is_result, pointed_at = private.is_latest_result(tensor), False
     else:
