@@ -61,6 +61,7 @@ def test_a_fork_in_a_block_leaves_both_processes_working():
         with fit:
             loss = model()
             if not (child := os.fork()):
+                torch.set_num_threads(1)  # OpenMP does not survive a fork
                 assert_nothing_is_on()
                 del loss
                 with fit:

@@ -83,7 +83,7 @@ def test_a_buffer_that_is_refilled_through_a_kept_pointer(card):
         model.middle = middle
         return train(model, scope)
 
-    check(tower, step, share=0.7)
+    check(lambda: Tower(depth=7, rows=ROWS), step, share=0.7)
 
 
 def test_the_proof_that_allocations_pass_the_hook(card):
