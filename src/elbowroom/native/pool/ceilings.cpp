@@ -38,7 +38,7 @@ std::optional<Breach> Ceiling::overshoot() {
 
 Bytes Ceiling::wanted(Request request) const {
   const Bytes margin = std::min(gauge->margin + gauge->surprise, room_ / 3);
-  return request.nbytes + request.spare + spare + std::max(margin, slack());
+  return request.nbytes + request.spare + spare + std::max(margin, slack_);
 }
 
 Bytes Ceiling::with_stride(Request request) const {
@@ -52,9 +52,10 @@ Bytes Ceiling::squeeze(Bytes under, Request request, const Evict& evict) {
     const Bytes missing = gauge->shortfall(under, with_stride(request));
     if (missing <= 0) return level;
     if (rooms) {
-      rooms->push_back(tensors->level() + request.nbytes + request.spare - missing + slack());
+      rooms->push_back(tensors->level() + request.nbytes + request.spare - missing + slack_);
     }
     if (!evicts || !evict(missing)) return level;
+    if (!gauge->margin) slack_ = room_ / kSlackShare;
   }
 }
 

@@ -67,7 +67,7 @@ struct Work {
   int64_t operators = 0;
 };
 
-// One part in this many is a ceiling's slack. planning/planner.py allows for it too.
+// One part in this many of the room is a ceiling's slack. planning/planner.py allows for it too.
 inline constexpr Bytes kSlackShare = 128;
 
 // A level that must not be passed.
@@ -84,7 +84,10 @@ class Ceiling {
   virtual bool spares(Bytes nbytes);
   // A level above the ceiling that has been seen since the last call.
   virtual std::optional<Breach> overshoot();
-  virtual void new_step() { room_ = size; }
+  virtual void new_step() {
+    room_ = size;
+    slack_ = 0;
+  }
   // Replays have cost the step several times its own work.
   virtual void thrashing(Bytes /*need*/) {}
 
@@ -109,9 +112,10 @@ class Ceiling {
 
  private:
   Bytes with_stride(Request request) const;
-  // Where the gauge has no margin, this much stays free if it can, for what the worker threads of
-  // kernels allocate: those have no block, and cannot evict.
-  Bytes slack() const { return gauge->margin ? 0 : size / kSlackShare; }
+
+  // Once a step has had to evict, it runs at the ceiling. This much stays free where possible, for
+  // what the worker threads of its kernels allocate: those have no block, and cannot evict.
+  Bytes slack_ = 0;
 };
 
 // What the device can give. It moves as other processes come and go, so it promises nothing.
