@@ -135,3 +135,14 @@ def python(tmp_path):
         return done
 
     return run
+
+
+@pytest.fixture
+def one_thread():
+    """Kernels' workspaces grow with their threads, and so would differ between machines."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)

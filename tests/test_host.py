@@ -95,7 +95,7 @@ def test_a_peak_between_operators_is_reported_and_the_kernels_mark_is_left_alone
         with er.budget(device="cpu"):
             pass
         limit = psutil.Process().memory_info().rss + (50 << 20)
-        with pytest.raises(er.BudgetExceeded, match="No operator announced"):
+        with pytest.raises(er.BudgetExceeded, match="not allocated through PyTorch"):
             with er.budget(limit, device="cpu"):
                 np.ones(200 << 20, np.uint8)
         with er.budget(limit, device="cpu"):

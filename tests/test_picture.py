@@ -34,6 +34,7 @@ def samples(report, name):
 
 
 @pytest.mark.parametrize("name", workloads.TRANSFORMERS)
+@pytest.mark.usefixtures("one_thread")
 def test_the_peak_and_the_plain_curve_agree_with_the_allocator(name):
     work = workloads.build(name, layers=3, batch=2, width=64)
     plain = allocator_peak(lambda: work.loss().backward())

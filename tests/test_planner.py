@@ -44,6 +44,7 @@ def stepping(model):
 
 
 @pytest.mark.parametrize("middle", [nn.Identity(), nn.Dropout(0.2), nn.ReLU(inplace=True)])
+@pytest.mark.usefixtures("one_thread")
 def test_the_simulator_does_what_the_engine_does_in_any_room(middle):
     step = stepping(Tower(middle))
     trace = trace_of(step, 30 * ACTIVATION)

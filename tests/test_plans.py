@@ -253,6 +253,7 @@ def test_slices_of_a_data_set_and_changing_scalars_keep_the_plan():
     assert fit.report.planned_steps == 1
 
 
+@pytest.mark.usefixtures("one_thread")
 def test_a_loop_with_accumulation_and_several_lengths_learns_each_step():
     def loop(model, scope):
         optimizer = torch.optim.AdamW(model.parameters())
