@@ -169,6 +169,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.long
 def test_ranks_share_a_folder_and_a_killed_one_leaves_nothing(folder):
     command = [sys.executable, "-W", "ignore", "-c", RANK, folder]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -102,6 +102,7 @@ def test_new_shapes_count_once_each_against_a_compile_limit():
             fitted(PARAMS, X[:8])
 
 
+@pytest.mark.long
 def test_release_drops_the_plans_and_the_function_still_works():
     fitted = er.jax.value_and_grad(stack_loss, extra=HALF)
     for clear in (jax.clear_caches, partial(er.release, fitted), er.clear_caches):

@@ -63,6 +63,7 @@ def run(pytester):
     return lambda *args: pytester.runpytest_subprocess("-rfE", "--strict-markers", *args)
 
 
+@pytest.mark.long
 def test_the_markers_under_xdist(pytester, run):
     pytester.makepyfile(test_it=SUITE)
     result = run("-n", "2")
