@@ -1,4 +1,4 @@
-"""The pool and its policy, on made-up traces. pool_checks.cpp drives the same pool directly."""
+"""The pool and its policy, on made-up traces. pool/checks.cpp drives the same pool directly."""
 
 from math import inf
 

@@ -32,7 +32,10 @@ bool Ceiling::spares(Bytes nbytes) {
 std::optional<Breach> Ceiling::overshoot() {
   const Bytes high = std::exchange(gauge->high, 0);
   peak = std::max(peak, high);
-  if (high <= size) return {};
+  if (high <= size && !over_) return {};
+  // The high-water mark can still show an excess that has been reported, and has gone since.
+  const bool reported = std::exchange(over_, gauge->level() > size);
+  if (high <= size || (reported && !over_)) return {};
   return Breach{Breach::kOvershoot, high};
 }
 

@@ -67,7 +67,7 @@ struct Work {
   int64_t operators = 0;
 };
 
-// One part in this many of the room is a ceiling's slack. planning/planner.py allows for it too.
+// One part in this many of the room is a ceiling's slack.
 inline constexpr Bytes kSlackShare = 128;
 
 // A level that must not be passed.
@@ -116,6 +116,7 @@ class Ceiling {
   // Once a step has had to evict, it runs at the ceiling. This much stays free where possible, for
   // what the worker threads of its kernels allocate: those have no block, and cannot evict.
   Bytes slack_ = 0;
+  bool over_ = false;  // as `overshoot` last saw it
 };
 
 // What the device can give. It moves as other processes come and go, so it promises nothing.
