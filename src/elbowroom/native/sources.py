@@ -14,7 +14,7 @@ from elbowroom.core.frameworks import require_torch
 UNITS = {"pool": "-O2", "torch": "-O2", "python": "-O1"}
 """Each folder is one translation unit, so that PyTorch's headers are parsed once for it."""
 
-FLAGS = ("-std=c++20", "-fPIC", "-fvisibility=hidden", "-DNDEBUG")
+FLAGS = ("-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-plt", "-DNDEBUG")
 LINK_FLAGS = ("-shared", "-lc10", "-ltorch_cpu", "-ltorch_python")
 """There is no rpath: torch is imported first, so its libraries are already in the process."""
 

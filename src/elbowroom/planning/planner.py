@@ -13,7 +13,7 @@ from math import inf
 from typing import Any
 
 from elbowroom.planning.search import Choice, improve
-from elbowroom.planning.simulator import UNLIMITED, Outcome, Plan, Simulator, decode
+from elbowroom.planning.simulator import UNLIMITED, Outcome, Plan, Simulator, decode, without_slack
 from elbowroom.planning.timeline import Timeline
 from elbowroom.planning.trace import Trace
 
@@ -23,8 +23,6 @@ _SEARCH_STEPS = 1.3
 _LEAST_EFFORT = 20_000
 _EFFORT_PER_EVENT = 4
 """Of laying the trace out for the search. One that could do little more is not begun."""
-_SLACK_SHARE = 128
-"""As in native/pool/ceilings.h."""
 _CLEAR_GAIN = 0.02
 _ROUNDS = 12
 _RESTARTS = 4
@@ -76,7 +74,7 @@ def _improved(
     afresh = len(dict(start.evictions)) < len(start.evictions)
     for restart in range(_RESTARTS):
         out = None if afresh and restart == 0 else list(dict(latest.evictions))
-        choice = Choice(line, room - room // _SLACK_SHARE - spare, out, trace.min_size, effort // 2)
+        choice = Choice(line, without_slack(room) - spare, out, trace.min_size, effort // 2)
         improve(choice, effort // (3 if out is None else 2), _ROUNDS, restart)
         outcome = simulator.play(room, _plan_of(choice, start))
         best = min(best, outcome, key=lambda one: one.cost)

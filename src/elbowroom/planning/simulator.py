@@ -81,6 +81,11 @@ def simulate(trace: Trace, room: int, plan: Plan | None = None) -> Outcome:
     return Simulator(trace).play(room, plan)
 
 
+def without_slack(room: int) -> int:
+    """What a ceiling lets a step fill, once that has had to evict."""
+    return room - room // int(native.load().SLACK_SHARE)
+
+
 def decode(encoded: Any) -> Trace:
     """A trace as the engine gives it."""
     events, turn, values, room, min_size, tier, tier_bytes = encoded

@@ -1,5 +1,6 @@
 #include "python/traces.h"
 
+#include "pool/ceilings.h"
 #include "pool/simulator.h"
 
 namespace elbowroom {
@@ -96,6 +97,7 @@ Speed decode_speed(const py::handle& speed) {
 
 void bind_simulator(py::module_& module) {
   using Shortage = std::optional<std::pair<Bytes, double>>;
+  module.attr("SLACK_SHARE") = kSlackShare;
   py::class_<Trace>(module, "Simulator", py::module_local())
       .def(py::init(&decode_trace))
       .def("play", [](const Trace& trace, Bytes room, const py::handle& plan, int64_t most_replays,

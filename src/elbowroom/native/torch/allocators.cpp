@@ -2,27 +2,13 @@
 
 #include <pthread.h>
 
-#include <mutex>
-#include <thread>
-
 #include "torch/card.h"
 #include "torch/internals.h"
+#include "torch/locks.h"
 #include "torch/resident.h"
 
 namespace elbowroom {
 namespace {
-
-// Held for a few instructions, by any thread, also by one that Python does not know.
-class SpinLock {
- public:
-  void lock() {
-    while (taken_.test_and_set(std::memory_order_acquire)) std::this_thread::yield();
-  }
-  void unlock() { taken_.clear(std::memory_order_release); }
-
- private:
-  std::atomic_flag taken_;
-};
 
 class CountedBytes;
 
@@ -34,7 +20,7 @@ struct Ledger {
     c10::DeleterFnPtr deleter;
   };
 
-  SpinLock lock;
+  SpinLock lock;  // held for a few instructions, also by threads that Python does not know
   ska::flat_hash_map<const void*, Entry> blocks;
   std::vector<CountedBytes*> counters;
 };

@@ -13,18 +13,13 @@ constexpr int kNumberBits = 32;              // for the values of one step
 }  // namespace
 
 Engine::Lock::Lock(Engine& engine) : engine_(engine), recorder_off_(kKey) {
-  if (engine.mutex_.lock()) {
-    engine.depth_ = 0;
-    engine.may_evict = true;
-  }
-  ++engine.depth_;
-  could_evict_ = std::exchange(engine.may_evict, false);
+  engine.mutex_.lock();
+  could_evict_ = std::exchange(engine.may_evict, false) || is_outermost();
 }
 
 Engine::Lock::~Lock() {
   if (is_outermost()) engine_.handles.settle();
   engine_.may_evict = could_evict_;
-  --engine_.depth_;
   engine_.mutex_.unlock();
 }
 

@@ -24,7 +24,7 @@ class Engine final : public Backend, public std::enable_shared_from_this<Engine>
     Lock(const Lock&) = delete;
     Lock& operator=(const Lock&) = delete;
     ~Lock();
-    bool is_outermost() const { return engine_.depth_ == 1; }
+    bool is_outermost() const { return engine_.mutex_.is_outermost(); }
     bool could_evict() const { return could_evict_; }
 
    private:
@@ -111,7 +111,6 @@ class Engine final : public Backend, public std::enable_shared_from_this<Engine>
   Bytes movable_bytes(const Block& block);
 
   EngineMutex mutex_;
-  int depth_ = 0;
   bool in_backward_ = false, keeps_graph_ = false, has_graph_ = false;
   int64_t cut_at_ = 0, steps_ = 0;
 };

@@ -70,7 +70,7 @@ void Engine::refuse(Account& account, const Breach& breach) {
   Block& block = block_of(account);
   block.tensors->poll();
   Bytes taken = 0;
-  if (running.traits && running.base && depth_ == 1) {
+  if (running.traits && running.base && mutex_.is_outermost()) {
     taken = std::min(running.need, pool.accounts.innermost().tensors->level() - *running.base);
   }
   const bool exhausted = breach.kind != Breach::kOvershoot;

@@ -29,15 +29,21 @@ bool Watch::guard(StorageRecord& record, const c10::TensorImpl& tensor) {
   record.sliced = record.sliced || slice;
   look(record, record.doubted && !on_card_ && !slice);
   // Saving a checkpoint exposes every buffer. That must not count against them for ever.
-  if (std::exchange(record.used_in, step_) != step_) {
-    record.exposed = false;
-    // An optimizer may have stepped it through a pointer that it keeps.
-    if (record.parameter && record.flagged && !has_readers(record)) {
-      record.digest = {};
-      digest_weight(record);
-    }
+  const bool first_use = std::exchange(record.used_in, step_) != step_;
+  if (first_use) record.exposed = false;
+  // An optimizer may have stepped a weight through a pointer that it keeps.
+  const bool stale = first_use && record.parameter && !has_readers(record);
+  if (record.flagged && !stale) return true;
+  if (record.flagged) {
+    record.digest = {};
+  } else if (!start_watching(record)) {
+    return false;
   }
-  if (record.flagged) return true;
+  if (!record.digest && wants_digest(record)) take_digest(record);
+  return true;
+}
+
+bool Watch::start_watching(StorageRecord& record) {
   if (!record.digest) after_write(record);
   if ((record.parameter || !record.exposed) && record.impl().resizable()) {
     record.set_flag();
@@ -45,14 +51,13 @@ bool Watch::guard(StorageRecord& record, const c10::TensorImpl& tensor) {
   record.exposed = !record.flagged;
   if (record.exposed && !record.parameter) return false;
   record.doubted = !record.parameter && record.nbytes <= kMostToDoubt;
-  if (!record.digest && (record.exposed || record.doubted)) take_digest(record);
-  if (!record.digest && record.parameter) digest_weight(record);
   return true;
 }
 
 // Saving a checkpoint takes every weight's pointer. A card waits until the block evicts.
-void Watch::digest_weight(StorageRecord& record) {
-  if (record.nbytes <= kMostToRead && (!on_card_ || vouched_)) take_digest(record);
+bool Watch::wants_digest(const StorageRecord& record) const {
+  if (record.exposed || record.doubted) return true;
+  return record.parameter && record.nbytes <= kMostToRead && (!on_card_ || vouched_);
 }
 
 bool Watch::guard_result(StorageRecord& record, bool doubted) {

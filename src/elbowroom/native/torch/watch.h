@@ -54,7 +54,8 @@ class Watch {
  private:
   void renew(StorageRecord& record, Reason why);
   void take_digest(StorageRecord& record);
-  void digest_weight(StorageRecord& record);
+  bool wants_digest(const StorageRecord& record) const;
+  bool start_watching(StorageRecord& record);
   void stop_watching(StorageRecord& record, bool digested);
   void copy_if_rewritable(StorageRecord& record);
 
