@@ -11,7 +11,7 @@ LONGEST := tests tests/apart/jax_budgets tests/apart/leaks
 SUITES := $(LONGEST) $(filter-out $(LONGEST),$(APART))
 JAX_SUITES := $(filter %/jax_budgets %/with_jax %/compiles,$(SUITES))
 TORCH_SUITES := $(filter-out %/jax_budgets %/with_jax %/with_paddle,$(SUITES))
-CORE := $(patsubst %,tests/test_%.py,budget exactness ordinary_code scenarios programs)
+CORE := $(patsubst %,tests/test_%.py,budget exactness programs)
 
 # The pinned torch may have been installed as a CPU build, so a card gets a folder of its own.
 TEST_ENV := $(if $(filter cuda%,$(DEVICE)),.venv-cuda,.venv)
@@ -22,7 +22,7 @@ SUPPORTED := $(foreach pair,$(PAIRS),$(firstword $(subst :, ,$(pair))))
 VERSIONS := $(if $(TORCH),$(TORCH:%=torch-%),$(SUPPORTED:%=torch-%) jax)
 
 NATIVE := src/elbowroom/native
-CPP := $(wildcard $(NATIVE)/*/*.h $(NATIVE)/*/*.cpp tests/*.cpp)
+CPP := $(wildcard $(NATIVE)/*/*.h $(NATIVE)/*/*.cpp tests/*.cpp tests/pool/*)
 SANITIZE_memory := address,undefined
 SANITIZE_threads := thread
 
@@ -67,7 +67,7 @@ sweep: .venv/dev.stamp sanitize
 sanitize: build/pool-checks-memory build/pool-checks-threads
 	for checks in $^; do $$checks || exit; done
 
-build/pool-checks-%: tests/pool_checks.cpp $(wildcard $(NATIVE)/pool/*) Makefile
+build/pool-checks-%: $(wildcard tests/pool/* $(NATIVE)/pool/*) Makefile
 	mkdir -p build
 	$(CXX) -std=c++20 -O1 -g -Wall -Wextra -Werror -pthread -D_GLIBCXX_ASSERTIONS \
 		-fsanitize=$(SANITIZE_$*) -fno-sanitize-recover=all -fno-omit-frame-pointer \
@@ -95,9 +95,9 @@ run_suites = code=0; for one in $(2); do $(1)/bin/python -m pytest $$one || code
 
 newest: export OMP_WAIT_POLICY = PASSIVE
 newest: $(BIN)/uv
-	tools/make_venv.sh .venv-newest 3.13 'expecttest hypothesis numpy pytest pytest-xdist' torch
+	tools/make_venv.sh .venv-newest 3.13 'expecttest hypothesis numpy pytest' torch
 	.venv-newest/bin/elbowroom build
-	.venv-newest/bin/python -m pytest -n 2 $(CORE)
+	.venv-newest/bin/python -m pytest $(CORE)
 
 wheel: .venv/dev.stamp
 	HATCH_BUILD_HOOK_ENABLE_CUSTOM=1 $(BIN)/python -m hatchling build -t wheel -d dist

@@ -62,7 +62,7 @@ def test_the_tightest_group_decides_total_and_capacity(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
-    "middle", [pytest.param("h", marks=pytest.mark.long), "h + float(np.ones(4 << 20).mean())"]
+    "middle", ["h", pytest.param("h + float(np.ones(4 << 20).mean())", marks=pytest.mark.long)]
 )
 def test_limit_holds_the_resident_size_on_the_system_malloc(python, middle):
     python(

@@ -92,14 +92,22 @@ def scanned(params, x):
     return jnp.square(x).mean()
 
 
-@pytest.mark.parametrize("loss", [stack_loss, scanned])
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("kind", "loss"),
+    [
+        (AxisType.Auto, stack_loss),
+        (AxisType.Explicit, scanned),
+        pytest.param(AxisType.Auto, scanned, marks=pytest.mark.long),
+        pytest.param(AxisType.Explicit, stack_loss, marks=pytest.mark.long),
+    ],
+)
 def test_a_sharded_batch_is_budgeted_per_device(kind, loss):
     with jax.set_mesh(mesh := mesh_of(kind)):
         fitted = gradient_holds(0.4, loss, *spread(mesh))
     assert "2 devices" in str(fitted.report)
 
 
+@pytest.mark.long
 def test_sharded_weights_and_given_shardings():
     mesh = mesh_of(AxisType.Auto)
     rows, whole = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in (["data"], []))
@@ -108,7 +116,7 @@ def test_sharded_weights_and_given_shardings():
     assert fitted(PARAMS, X)[1][0].sharding == rows
 
 
-@pytest.mark.parametrize("loss", [stack_loss, scanned])
+@pytest.mark.parametrize("loss", [pytest.param(stack_loss, marks=pytest.mark.long), scanned])
 def test_a_gradient_inside_shard_map(loss):
     mesh = mesh_of(AxisType.Auto)
 
@@ -123,7 +131,7 @@ def test_a_gradient_inside_shard_map(loss):
 @pytest.mark.parametrize(
     ("loss", "kind", "check_vma"),
     [
-        (stack_loss, AxisType.Auto, False),
+        pytest.param(stack_loss, AxisType.Auto, False, marks=pytest.mark.long),
         (stack_loss, AxisType.Explicit, True),
         (scanned, AxisType.Auto, True),
     ],

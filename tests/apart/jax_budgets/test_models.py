@@ -44,7 +44,7 @@ def more_flops(name, extra):
     "name",
     [
         pytest.param("transformer", marks=pytest.mark.long),
-        "scanned_transformer",
+        pytest.param("scanned_transformer", marks=pytest.mark.long),
         "convnet",
         "recurrent",
     ],

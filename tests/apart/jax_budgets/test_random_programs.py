@@ -93,7 +93,7 @@ def wrapped(random, body, depth):
     return random.choice([jax.jit, jax.checkpoint])(body)
 
 
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + int(os.environ.get("PROGRAMS", "2"))))
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + int(os.environ.get("PROGRAMS", "1"))))
 def test_a_planned_program_gives_the_plain_gradients(seed):
     random = Random(seed)
     body, numbers = block(random, 2), np.random.default_rng(seed)

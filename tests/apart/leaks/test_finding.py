@@ -303,6 +303,7 @@ def test_memory_that_malloc_keeps_is_told_apart_and_released(python):
     )
 
 
+@pytest.mark.long
 def test_growth_in_workers_is_told_apart(python):
     python(
         """

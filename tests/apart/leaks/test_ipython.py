@@ -2,6 +2,8 @@
 
 import textwrap
 
+import pytest
+
 SHELL = """
 from IPython.core.interactiveshell import InteractiveShell
 import weakref
@@ -69,6 +71,7 @@ def test_tracebacks_and_outputs_are_named_and_then_freed(python, tmp_path):
     assert "2.0 MiB  named: float32[524288]" in printed.partition("MAGIC")[2]
 
 
+@pytest.mark.long
 def test_a_cell_under_a_budget(python, tmp_path):
     printed = session(
         python,

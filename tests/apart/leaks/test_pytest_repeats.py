@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 SUITE = '''
 import logging, os, types, unittest, warnings
 from unittest import mock
@@ -130,6 +132,7 @@ def test_those_ran_once():
 '''
 
 
+@pytest.mark.long
 def test_only_the_tests_own_leaks_fail(pytester):
     pytester.makepyfile(test_it=SUITE)
     result = pytester.runpytest_subprocess("-rfE", "--elbowroom-no-leaks", "--doctest-modules")

@@ -334,6 +334,7 @@ def test_scans_leave_alone_a_tuple_that_another_thread_is_building():
     assert building.result() == (x,)
 
 
+@pytest.mark.long
 def test_readings_inside_torch_compile(python):
     python(
         """
