@@ -121,6 +121,7 @@ def test_a_copy_waits_for_its_producer_and_holds_its_storage_until_it_is_waited_
     assert alive() is not None
     card.current = Stream(card)  # whichever is current, the storage belongs to the first
     if ending == "drop":
+        copy.abandon()
         del copy
     else:
         getattr(copy, ending)()

@@ -200,7 +200,7 @@ PROGRAM = st.lists(st.tuples(NAME, REGISTER, REGISTER, REGISTER), min_size=8, ma
 INSIDE = ["inside", "twice", "freeing the graph"]
 ENDING = st.sampled_from([*INSIDE, "after the block", "in another block"])
 
-# What a script can hold, and the changes that no operator announces.
+# What a repeated step usually has, and the changes that no operator announces.
 TAME = st.sampled_from(COMMON) | st.sampled_from(
     [
         *("softmax", "batch", "batch norm", "frozen batch norm", "transpose", "expand", "strided"),
@@ -210,7 +210,7 @@ TAME = st.sampled_from(COMMON) | st.sampled_from(
     ]
 )
 SILENT = st.sampled_from(["raw_write", "retained_view", "write_retained_views", "raw read", "hook"])
-ROUTINE = st.lists(st.tuples(TAME, REGISTER, REGISTER, REGISTER), min_size=8, max_size=24)
+REPEATED = st.lists(st.tuples(TAME, REGISTER, REGISTER, REGISTER), min_size=8, max_size=24)
 EDIT = st.tuples(
     st.integers(0, 24), st.booleans(), st.tuples(SILENT | NAME, REGISTER, REGISTER, REGISTER)
 )
@@ -333,7 +333,7 @@ def test_programs_on_warmed_budgets(offload):
     @seed(int(os.environ.get("SEED", 0)))
     @settings(max_examples=count, deadline=None, database=None, suppress_health_check=HealthCheck)
     @given(
-        ROUTINE | ROUTINE.map(list) | PROGRAM,
+        REPEATED | REPEATED.map(list) | PROGRAM,
         st.sampled_from(INSIDE),
         st.lists(EDIT, min_size=1, max_size=2),
         st.none() | ENDING,

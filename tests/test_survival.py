@@ -51,7 +51,8 @@ def test_a_long_chain_is_replayed_and_freed_on_a_small_stack():
             print(tight.report.recomputed_ops > 20_000)
 
         threading.stack_size(1 << 20)
-        threading.Thread(target=compare).start()
+        (thread := threading.Thread(target=compare)).start()
+        thread.join()
     """)
     assert printed.split() == ["True", "True"]
 
@@ -119,6 +120,52 @@ def test_other_threads_allocate_and_free_during_a_step():
         threads[0].join()
     """)
     assert printed.split() == ["True"]
+
+
+def test_offloading_survives_the_collector_signals_and_exit(folder):
+    printed = run(f"""
+        import itertools, sys
+        from support import RAW_ROOM, raw_tower
+        from elbowroom.torch.offload import disk
+
+        def freeing_graphs(worker, transfer, attempt=disk._Worker._attempt):
+            graphs.clear()  # as the collector may, on this thread
+            return attempt(worker, transfer)
+
+        graphs, disk._Worker._attempt = [], freeing_graphs
+        model = raw_tower(lambda h: (graphs.append(weights[0].exp()), h)[1])
+        fit = er.budget(extra=RAW_ROOM, offload={str(folder)!r})
+        with fit:
+            model().backward()
+        print(fit.report.offloaded_bytes > 0)
+
+        for name in ("stop", "abandon"):
+            plain, calls = getattr(disk._DiskCopy, name), itertools.count()
+            setattr(disk._DiskCopy, name, lambda self: plain(self) if next(calls) else sys.exit(3))
+            try:
+                with fit:
+                    model().backward()
+            except SystemExit as error:
+                print(error.code == 3)
+            setattr(disk._DiskCopy, name, plain)
+
+        def never_ending(worker, transfer):
+            begun.set()
+            threading.Event().wait()
+
+        begun, disk._Worker._attempt = threading.Event(), never_ending
+        tier = disk.Disk(disk.Path({str(folder)!r}), torch.device("cpu"), None)
+        tier.renew()
+        copy = tier.send(weights[0].untyped_storage())
+        begun.wait()
+
+        class StopsAtExit:
+            def __del__(self, stop=copy.stop):
+                stop()
+
+        last = StopsAtExit()
+    """)
+    assert printed.split() == ["True"] * 3
 
 
 def test_a_failed_self_test_is_an_error_that_names_the_version():

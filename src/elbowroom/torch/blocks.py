@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -143,7 +144,7 @@ class Block:
             _drop_abandoned_nodes()
         if self.native.training:
             self.settings.surprise = self.ceilings[0].native.gauge.surprise
-        if self._on_close is not None:
+        if self._on_close is not None and not sys.is_finalizing():
             self._on_close(self.report())
 
 

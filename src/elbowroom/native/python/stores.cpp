@@ -11,23 +11,31 @@ py::object call_method(const Held& object, const char* name, Args&&... args) {
   return call_python(object.get().attr(name), std::forward<Args>(args)...);
 }
 
-// For calls from where the engine cannot stop. Ctrl-C is put off until Python next runs.
+void raise_when_python_next_runs(const py::error_already_set& error) {
+  const auto raise = [](void* pending) {
+    const auto exception = py::reinterpret_steal<py::object>(static_cast<PyObject*>(pending));
+    PyErr_SetObject(py::type::handle_of(exception).ptr(), exception.ptr());
+    return -1;
+  };
+  Py_AddPendingCall(raise, error.value().inc_ref().ptr());
+}
+
+// For calls from where the engine cannot stop. An error that does not come again was a signal
+// handler's, as from Ctrl-C or a scheduler's SIGTERM, and is put off.
 py::object call_to_the_end(const Held& object, const char* name) {
-  bool interrupted = false;
-  const Finally signal([&] {
-    if (interrupted) PyErr_SetInterrupt();
-  });
-  while (true) {
+  constexpr int kMostTries = 100;
+  std::optional<py::error_already_set> first;
+  for (int tries = 0; tries < kMostTries; ++tries) {
     try {
-      return call_method(object, name);
-    } catch (py::error_already_set& error) {
-      if (!error.matches(PyExc_KeyboardInterrupt)) {
-        error.discard_as_unraisable(name);
-        return py::none();
-      }
-      interrupted = true;
+      py::object result = call_method(object, name);
+      if (first) raise_when_python_next_runs(*first);
+      return result;
+    } catch (const py::error_already_set& error) {
+      if (!first) first = error;
     }
   }
+  if (first) first->discard_as_unraisable(name);
+  return py::none();
 }
 
 py::object python_storage(const at::Tensor& bytes) {
@@ -37,6 +45,14 @@ py::object python_storage(const at::Tensor& bytes) {
 class PythonStored final : public Stored {
  public:
   explicit PythonStored(const py::handle& copy) : copy_(copy) {}
+  PythonStored(const PythonStored&) = delete;
+  PythonStored& operator=(const PythonStored&) = delete;
+  ~PythonStored() override {
+    if (!Py_IsInitialized()) return;
+    const py::gil_scoped_acquire gil;
+    const py::error_scope unwinding;
+    call_to_the_end(copy_, "abandon");
+  }
 
   bool arrive() override {
     const py::gil_scoped_acquire gil;

@@ -35,14 +35,16 @@ PyObject* load_from_python(PyObject* /*module*/, PyObject* data) {
 
 class SavedTensor final : public torch::autograd::SavedVariableHooks {
  public:
+  ~SavedTensor() override { Engine::discard(std::move(handle_)); }
+
   void call_pack_hook(const at::Tensor& tensor) override {
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     std::optional<Saving> how;
     if (PyGILState_Check()) how = host().saving(tensor);
     if (!how) how = Saving{!is_result(tensor), false};
-    handle_.counter = impl.version_counter();
-    handle_.version = handle_.counter.current_version();
-    handle_.original = how->is_input;
+    handle_->counter = impl.version_counter();
+    handle_->version = handle_->counter.current_version();
+    handle_->original = how->is_input;
     Session* session = Session::current();
     if (session && !is_dense(impl)) {
       for (const auto& engine : session->engines()) {
@@ -50,34 +52,35 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
         engine->note(kNotDense);
       }
     } else if (const auto engine = session ? session->engine_for(impl.device()) : nullptr) {
-      return engine->save(handle_, tensor, *how);
+      return engine->save(*handle_, tensor, *how);
     }
-    handle_.keep(tensor, how->is_input);
+    handle_->keep(tensor, how->is_input);
   }
 
-  at::Tensor call_unpack_hook() override { return load(handle_); }
+  at::Tensor call_unpack_hook() override { return load(*handle_); }
 
   // Python may keep these for longer than autograd keeps us, so they get a handle of their own.
   std::optional<std::pair<c10::SafePyObject, c10::SafePyObject>> retrieve_unpack_hook_data()
       const override {
     auto twin = std::make_unique<Handle>();
-    twin->original = handle_.original;
-    twin->version = handle_.version;
-    twin->counter = handle_.counter;
-    twin->position = handle_.position;
+    twin->original = handle_->original;
+    twin->version = handle_->version;
+    twin->counter = handle_->counter;
+    twin->position = handle_->position;
     at::Tensor tensor;
-    if (handle_.engine) {
-      handle_.engine->copy(handle_, *twin);
-      tensor = handle_.engine->peek(*twin);
+    if (handle_->engine) {
+      handle_->engine->copy(*handle_, *twin);
+      tensor = handle_->engine->peek(*twin);
     } else {
-      tensor = twin->tensor = handle_.tensor;
+      tensor = twin->tensor = handle_->tensor;
     }
     const bool original = twin->original && twin->tensor.defined();
     const PyGILState_STATE gil = PyGILState_Ensure();
     const Finally release([&] { PyGILState_Release(gil); });
     static PyMethodDef method{"load", &load_from_python, METH_O, nullptr};
     PyObject* capsule = PyCapsule_New(twin.release(), kHandleCapsule, [](PyObject* dying) {
-      delete static_cast<Handle*>(PyCapsule_GetPointer(dying, kHandleCapsule));
+      void* handle = PyCapsule_GetPointer(dying, kHandleCapsule);
+      Engine::discard(std::unique_ptr<Handle>(static_cast<Handle*>(handle)));
     });
     PyObject* data =
         Py_BuildValue("NNO", capsule, to_python(tensor), original ? Py_True : Py_False);
@@ -87,7 +90,7 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
   }
 
  private:
-  Handle handle_;
+  std::unique_ptr<Handle> handle_ = std::make_unique<Handle>();
 };
 
 Hooks (*plain_hooks)(torch::autograd::Engine*) = nullptr;

@@ -12,15 +12,17 @@ constexpr int kNumberBits = 32;              // for the values of one step
 
 }  // namespace
 
-Engine::Lock::Lock(Engine& engine) : engine_(engine), recorder_off_(kKey) {
-  engine.mutex_.lock();
-  could_evict_ = std::exchange(engine.may_evict, false) || is_outermost();
-}
+Engine::Lock::Lock(Engine& engine, std::adopt_lock_t /*taken*/)
+    : engine_(engine),
+      recorder_off_(kKey),
+      could_evict_(std::exchange(engine.may_evict, false) || is_outermost()) {}
 
 Engine::Lock::~Lock() {
-  if (is_outermost()) engine_.handles.settle();
+  const bool outermost = is_outermost();
+  if (outermost) engine_.handles.settle();
   engine_.may_evict = could_evict_;
   engine_.mutex_.unlock();
+  if (outermost && engine_.has_had_tier_) engine_.drop_late();
 }
 
 Engine::Engine(c10::Device on, const Speeds& modelled)
@@ -39,6 +41,7 @@ void Engine::open(const std::shared_ptr<Block>& block) {
   following = nullptr;
   const bool outermost = pool.accounts.empty();
   if (block->store) {
+    has_had_tier_ = true;
     block->store->renew();
     block->tier = tier && tier->store == block->store
                       ? tier

@@ -20,7 +20,8 @@ class Engine final : public Backend, public std::enable_shared_from_this<Engine>
   // is off, and an allocation is counted but evicts nothing unless `may_evict` says so.
   class Lock {
    public:
-    explicit Lock(Engine& engine);
+    explicit Lock(Engine& engine) : Lock(engine, (engine.mutex_.lock(), std::adopt_lock)) {}
+    Lock(Engine& engine, std::adopt_lock_t /*taken*/);
     Lock(const Lock&) = delete;
     Lock& operator=(const Lock&) = delete;
     ~Lock();
@@ -63,6 +64,8 @@ class Engine final : public Backend, public std::enable_shared_from_this<Engine>
   at::Tensor peek(Handle& handle);
   void copy(const Handle& from, Handle& to);
   void drop(Handle& handle);
+  // Destroys a handle. See Note [Late drops].
+  static void discard(std::unique_ptr<Handle> handle);
   void before_resize(const c10::Storage& storage);
   void meet_weight(const at::Tensor& tensor);
 
@@ -103,6 +106,7 @@ class Engine final : public Backend, public std::enable_shared_from_this<Engine>
   [[noreturn]] void give_up(const char* why) override { cannot_recompute(why); }
 
   c10::DataPtr allocate_or_evict(Bytes nbytes, Allocate plain);
+  void drop_late();
   void update_blocks();
   void begin_graph();
   void end_backward();
@@ -111,6 +115,12 @@ class Engine final : public Backend, public std::enable_shared_from_this<Engine>
   Bytes movable_bytes(const Block& block);
 
   EngineMutex mutex_;
+  // Note [Late drops]
+  // The lock's holder may be waiting for a tier's thread, on which the collector can free a graph.
+  // So once there has been a tier, nobody waits to drop a handle: it is left for the holder.
+  std::atomic<bool> has_had_tier_ = false;
+  EngineMutex late_mutex_;
+  std::vector<std::unique_ptr<Handle>> late_;
   bool in_backward_ = false, keeps_graph_ = false, has_graph_ = false;
   int64_t cut_at_ = 0, steps_ = 0;
 };

@@ -52,19 +52,8 @@ class EngineMutex {
     std::ignore = registered;
   }
 
-  void lock() {
-    if (born_ != forks) {
-      born_ = forks;
-      if (owner_.load() != survivor) open();
-    }
-    const std::thread::id self = std::this_thread::get_id();
-    if (owner_.load(std::memory_order_relaxed) != self) {
-      lock_without_gil(spin_);
-      owner_.store(self, std::memory_order_relaxed);
-      depth_ = 0;
-    }
-    ++depth_;
-  }
+  void lock() { take(true); }
+  bool try_lock() { return take(false); }
   void unlock() {
     if (!--depth_) open();
   }
@@ -72,6 +61,21 @@ class EngineMutex {
   bool is_outermost() const { return depth_ == 1; }
 
  private:
+  bool take(bool waits) {
+    if (born_ != forks) {
+      born_ = forks;
+      if (owner_.load() != survivor) open();
+    }
+    const std::thread::id self = std::this_thread::get_id();
+    if (owner_.load(std::memory_order_relaxed) != self) {
+      if (waits) lock_without_gil(spin_);
+      if (!waits && !spin_.try_lock()) return false;
+      owner_.store(self, std::memory_order_relaxed);
+      depth_ = 0;
+    }
+    ++depth_;
+    return true;
+  }
   void open() {
     owner_.store({}, std::memory_order_relaxed);
     spin_.unlock();

@@ -93,6 +93,24 @@ void Engine::copy(const Handle& from, Handle& to) {
   handles.join(to, *from.value);
 }
 
+void Engine::discard(std::unique_ptr<Handle> handle) {
+  if (!handle->engine || !handle->engine->has_had_tier_) return;
+  const std::shared_ptr<Engine> engine = handle->engine;
+  {
+    const std::lock_guard lock(engine->late_mutex_);
+    engine->late_.push_back(std::move(handle));
+  }
+  engine->drop_late();
+}
+
+void Engine::drop_late() {
+  std::unique_lock list(late_mutex_);
+  if (late_.empty() || !mutex_.try_lock()) return;
+  const Lock lock(*this, std::adopt_lock);
+  const auto dropped = std::exchange(late_, {});
+  list.unlock();
+}
+
 void Engine::drop(Handle& handle) {
   const Lock lock(*this);
   if (following) following->dropped(handle);

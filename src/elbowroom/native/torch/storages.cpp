@@ -7,13 +7,13 @@ namespace elbowroom {
 namespace {
 
 // Who set each flag last. An engine that is alone in the process has no need to say or to ask.
-struct Claims {
+struct FlagSetters {
   std::atomic<int> engines = 0;
   EngineMutex mutex;
-  ska::flat_hash_map<const c10::StorageImpl*, const StorageRecord*> setters;
+  ska::flat_hash_map<const c10::StorageImpl*, const StorageRecord*> by_storage;
 };
 
-Claims& claims = *new Claims;
+FlagSetters& flag_setters = *new FlagSetters;
 
 }  // namespace
 
@@ -49,28 +49,29 @@ StorageRecord::StorageRecord(const c10::Storage& of, Reason reason, int64_t numb
 
 StorageRecord::~StorageRecord() {
   if (current) current->home = nullptr;
-  if (!claimed) return;
-  const std::lock_guard lock(claims.mutex);
-  const auto found = claims.setters.find(&impl());
-  if (found != claims.setters.end() && found->second == this) claims.setters.erase(found);
+  if (!is_setter) return;
+  const std::lock_guard lock(flag_setters.mutex);
+  const auto found = flag_setters.by_storage.find(&impl());
+  if (found != flag_setters.by_storage.end() && found->second == this)
+    flag_setters.by_storage.erase(found);
 }
 
 bool StorageRecord::set_flag() {
-  if (claims.engines == 1) return flagged = flag::set(impl());
-  const std::lock_guard lock(claims.mutex);
+  if (flag_setters.engines == 1) return flagged = flag::set(impl());
+  const std::lock_guard lock(flag_setters.mutex);
   flagged = flag::set(impl());
   if (flagged) {
-    claims.setters[&impl()] = this;
-    claimed = true;
+    flag_setters.by_storage[&impl()] = this;
+    is_setter = true;
   }
   return flagged;
 }
 
 bool StorageRecord::has_own_flag() const {
-  if (claims.engines == 1) return flag::is_set(impl());
-  const std::lock_guard lock(claims.mutex);
-  const auto found = claims.setters.find(&impl());
-  return flag::is_set(impl()) && (found == claims.setters.end() || found->second == this);
+  if (flag_setters.engines == 1) return flag::is_set(impl());
+  const std::lock_guard lock(flag_setters.mutex);
+  const auto found = flag_setters.by_storage.find(&impl());
+  return flag::is_set(impl()) && (found == flag_setters.by_storage.end() || found->second == this);
 }
 
 TensorValue& StorageRecord::value() {
@@ -84,12 +85,12 @@ TensorValue& StorageRecord::value() {
   return *current;
 }
 
-Storages::Storages(Allocations& allocations) : allocations_(allocations) { ++claims.engines; }
+Storages::Storages(Allocations& allocations) : allocations_(allocations) { ++flag_setters.engines; }
 
 Storages::~Storages() {
   young_.clear();
   old_.clear();
-  --claims.engines;
+  --flag_setters.engines;
 }
 
 StorageRecord& Storages::add(const c10::Storage& storage, Reason why) {

@@ -80,7 +80,8 @@ struct StorageRecord {
   bool sealed = false;     // only the pool can reach it
   bool stays = false;      // another stream may be using it, or its memory is not PyTorch's
   bool parameter = false;  // the program keeps it as a leaf
-  bool weight = false, saved = false, claimed = false;
+  bool weight = false, saved = false;
+  bool is_setter = false;            // it is in the table of who set each flag
   const void* written_by = nullptr;  // the running operator
   int place = 0;
   int checked_in = -1;    // the backward pass in which its digest was last found to match

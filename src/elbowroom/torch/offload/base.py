@@ -79,6 +79,10 @@ class OffloadedCopy(ABC):
     def stop(self) -> None:
         """End any copy that is under way, so that its storage may be changed or freed."""
 
+    def abandon(self) -> None:
+        """It is about to be dropped. In a `__del__`, Python would swallow a signal's error."""
+        self.stop()
+
 
 class MeasuredTier(ABC):
     """The engine calls it for each transfer, often from inside an allocation."""

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from queue import SimpleQueue
 from statistics import median
+from sys import is_finalizing
 from time import perf_counter, thread_time
 from typing import Any
 from weakref import finalize, ref
@@ -60,6 +61,8 @@ class Transfer:
 
     def wait(self) -> int | str:
         while self.result is None:
+            if is_finalizing():  # the worker runs no more
+                return "Python is exiting"
             self._ended.get()
             self._ended.put(None)  # another thread may be waiting too
         return self.result
@@ -234,7 +237,7 @@ class _DiskCopy(OffloadedCopy):
         if self._disk.is_ours and self._latest.begun:
             self._disk.wait_for(self._latest)
 
-    def __del__(self) -> None:
+    def abandon(self) -> None:
         self._disk.abandon(self._latest)
 
 

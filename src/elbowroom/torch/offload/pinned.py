@@ -135,8 +135,6 @@ class _PinnedCopy(OffloadedCopy):
             self._pinned.join(stream, end)
             self._copying = None
 
-    __del__ = stop
-
     def _begin(self, storage: UntypedStorage, writes: bool) -> None:
         stream = torch.cuda.current_stream(self._pinned.device)
         self._copying = storage, stream, self._pinned.copy(storage, self._extent, writes)

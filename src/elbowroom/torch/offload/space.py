@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from bisect import bisect
 from collections import deque
+from weakref import ref
 
 from elbowroom.devices.disks import BLOCK
 
@@ -12,31 +13,29 @@ from elbowroom.devices.disks import BLOCK
 class Extent:
     """A range of bytes that is free again once this object is dropped, on any thread."""
 
-    __slots__ = ("_returns", "nbytes", "start")
-
-    def __init__(self, start: int, nbytes: int, returns: deque[tuple[int, int]]) -> None:
-        self.start, self.nbytes, self._returns = start, nbytes, returns
-
-    def __del__(self) -> None:
-        self._returns.append((self.start, self.start + self.nbytes))
+    def __init__(self, start: int, nbytes: int) -> None:
+        self.start, self.nbytes = start, nbytes
 
 
 class Space:
     def __init__(self) -> None:
         self._free = [(0, 1 << 62)]
-        self._returns: deque[tuple[int, int]] = deque()
+        self._taken: dict[ref[Extent], tuple[int, int]] = {}
+        self._returns: deque[ref[Extent]] = deque()
         self._lock = threading.Lock()
 
     def take(self, nbytes: int) -> Extent:
         nbytes = whole_blocks(nbytes)
         with self._lock:
             while self._returns:
-                self._give_back(*self._returns.popleft())
+                self._give_back(*self._taken.pop(self._returns.popleft()))
             free = self._free
             index = next(at for at, (start, end) in enumerate(free) if end - start >= nbytes)
             start, end = free[index]
             free[index : index + 1] = [(start + nbytes, end)] if start + nbytes < end else []
-        return Extent(start, nbytes, self._returns)
+            extent = Extent(start, nbytes)
+            self._taken[ref(extent, self._returns.append)] = start, start + nbytes
+        return extent
 
     def _give_back(self, start: int, end: int) -> None:
         free = self._free
