@@ -7,10 +7,12 @@ import sys
 from importlib import import_module
 from importlib.util import find_spec
 
-from elbowroom.core.errors import MissingFramework
+from elbowroom.core.errors import BadValue, MissingFramework
 from elbowroom.core.guards import Guard
 
 _OLDEST_TORCH, _OLDEST_JAX = (2, 11), (0, 10)
+_YES = {"1", "y", "yes", "t", "true", "on"}
+_NO = {"", "0", "n", "no", "f", "false", "off"}
 
 suspended = Guard(False)
 """While it is set, budgets that this thread enters do nothing."""
@@ -37,4 +39,10 @@ def require_jax() -> None:
 
 def disabled() -> bool:
     value = os.environ.get("ELBOWROOM_DISABLE", "")
-    return suspended.value or value.strip().lower() not in ("", "0", "false", "no", "off")
+    word = value.strip().strip("'\"").strip().lower()  # an env file may keep its quotes
+    if word not in _YES and word not in _NO:
+        raise BadValue(
+            f"cannot read ELBOWROOM_DISABLE={value!r}. Use 1, yes, true or on to switch budgets "
+            "off, and 0, no, false or off to leave them on."
+        )
+    return suspended.value or word in _YES
