@@ -2,8 +2,9 @@
 
 import pickle
 import weakref
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -137,7 +138,21 @@ def test_bad_arguments_are_refused_at_once(arguments, message):
     assert isinstance(caught.value, er.Error)
 
 
-@pytest.mark.parametrize(("value", "off"), [("1", True), ("true", True), ("0", False), ("", False)])
+@pytest.mark.parametrize("value", ["none", "2", "disabled", "1,0"])
+def test_an_off_switch_that_says_neither_yes_nor_no_is_refused(value, monkeypatch):
+    fit = er.budget(extra=TIGHT)
+    monkeypatch.setenv("ELBOWROOM_DISABLE", value)
+    with pytest.raises(ValueError, match=f"ELBOWROOM_DISABLE='{value}'"), fit:
+        pytest.fail("the block ran")
+
+
+@pytest.mark.parametrize(
+    ("value", "off"),
+    [
+        *[(yes, True) for yes in ("1", "True", " Y\r", '"on"')],
+        *[(no, False) for no in ("0", "", "n", "F", "'No'")],
+    ],
+)
 def test_the_off_switch(value, off, monkeypatch):
     monkeypatch.setenv("ELBOWROOM_DISABLE", value)
     with er.budget(extra=TIGHT) as fit:
@@ -233,3 +248,32 @@ def test_inference_is_counted_too(scope):
         assert fit.report.peak_bytes >= 3 * ACTIVATION
         with pytest.raises(er.BudgetExceeded), er.budget(extra=ACTIVATION // 2):
             model.x.t().reshape(-1)
+
+
+@pytest.mark.parametrize("ours_ends_first", [True, False])
+def test_another_librarys_patch_stays_and_ours_comes_off(ours_ends_first):
+    owner, calls = torch.autograd.function.FunctionCtx, []
+    plain, ours, theirs = owner.save_for_backward, ExitStack(), ExitStack()
+
+    def patch():
+        beneath = owner.save_for_backward
+        wrapper = lambda *args: (calls.append(1), beneath(*args))  # noqa: E731
+        theirs.enter_context(mock.patch.object(owner, "save_for_backward", wrapper))
+        return wrapper
+
+    if ours_ends_first:
+        ours.enter_context(er.budget(extra=TIGHT))
+        wrapper = patch()
+        ours.close()
+        assert owner.save_for_backward is wrapper
+        owner().save_for_backward()
+        assert calls == [1]
+        theirs.close()
+        with er.budget(extra=TIGHT):
+            pass
+    else:
+        patch()
+        with suppress(KeyError), er.budget(extra=TIGHT):
+            theirs.close()
+            raise KeyError
+    assert owner.save_for_backward is plain

@@ -11,23 +11,30 @@ from torch.autograd.function import BackwardCFunction, FunctionCtx
 from elbowroom.torch import private, saving
 
 _ABSENT = object()
-_replaced: dict[tuple[type, str], object] = {}
-"""What each class had under the name itself."""
+_beneath: dict[int, tuple[object, object]] = {}
+"""By the id of each wrapper that may still be in use: itself, and what its class had before."""
+_wrapped: set[tuple[type, str]] = set()
 
 
 def switch(engine: Any, on: bool) -> None:
-    """This may be repeated, also after an interrupted call."""
-    if on and len(_replaced) < len(_WRAPPERS):
-        for (owner, name), wrap in _WRAPPERS.items():
-            if (owner, name) not in _replaced:
-                _replaced[owner, name] = vars(owner).get(name, _ABSENT)
-                setattr(owner, name, wrap(engine, getattr(owner, name)))
-    for (owner, name), before in [] if on else list(_replaced.items()):
-        if before is not _ABSENT:
-            setattr(owner, name, before)
-        elif name in vars(owner):
-            delattr(owner, name)
-        del _replaced[owner, name]
+    """This may be repeated, also after an interrupted call.
+
+    A wrapper that another library has wrapped in turn cannot be taken out. It only forwards, and
+    goes at the next switch after that library has put it back.
+    """
+    for (owner, name), wrap in _WRAPPERS.items():
+        if on and (owner, name) in _wrapped:
+            continue
+        _wrapped.discard((owner, name))
+        while (ours := id(vars(owner).get(name))) in _beneath:
+            before = _beneath[ours][1]
+            delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
+            del _beneath[ours]
+        if on:
+            wrapper = wrap(engine, getattr(owner, name))
+            _beneath[id(wrapper)] = wrapper, vars(owner).get(name, _ABSENT)
+            setattr(owner, name, wrapper)
+            _wrapped.add((owner, name))
 
 
 def _resize(engine: Any, plain: Any) -> object:
