@@ -1,8 +1,8 @@
 """`compile_cache`: memoize what is built for a function, for as long as the function lives.
 
-An entry has one settled key, in which arguments are bound to their names and dictionaries have no
-order. It also answers to the keys of calls just as they were written, which are quicker to make.
-A hit on one of those takes no lock.
+An entry has one settled key, in which arguments are bound to their names. It also answers to the
+keys of calls just as they were written, which are quicker to make. A hit on one of those takes no
+lock.
 """
 
 from __future__ import annotations
@@ -14,14 +14,16 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, update_wrapper
 from types import FunctionType
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
 from weakref import WeakValueDictionary, finalize, ref
 
-from elbowroom.compiles.keys import BARE, STATELESS, UNORDERED, Key, as_written, spell
-from elbowroom.compiles.kinds import adapter_for
+from elbowroom.compiles.keys import BARE, BOUND, EXACT, STATELESS, Key, spell
+from elbowroom.compiles.kinds import adapter_for, kind_of, settings
 from elbowroom.compiles.refusals import fault_in, refusal
+from elbowroom.compiles.sharing import overlap
 from elbowroom.compiles.tables import Entry, Table, locate
 from elbowroom.compiles.trees import spread, title
 from elbowroom.core import registry
@@ -78,17 +80,19 @@ class _Cache:
         bound = self._bind(args, kwargs)
         fn, *rest = bound.args
         pinned: list[object] = []
+        arrays: list[object] = []
         try:
-            owner, state = locate(fn, pinned, UNORDERED)
-            function = locate(fn, [], UNORDERED | STATELESS)[1]
-            key = _SETTLED, state, spell([*rest, bound.kwargs], pinned, UNORDERED)
-            hash(key)
+            owner, state = locate(fn, pinned)
+            function = locate(fn, [], STATELESS)[1]
+            key = _SETTLED, state, *settings(), spell([*rest, bound.kwargs], pinned, 0, arrays)
             written = None
-            if args:
-                head = locate(fn, pinned)[1]
+            if arrays and overlap(arrays, _held(fn, pinned)):
+                # Its trace could not tell the argument from what the function has anyway.
+                key += (spell(arrays, pinned, EXACT),)
+            elif args:
                 queue = [len(args) - 1, *args[1:], *kwargs, *kwargs.values(), *self.defaults]
-                written = as_written(queue, pinned)
-                written = (head, written) if head and written else written
+                written = state, spell(queue, pinned), *settings()
+            hash(key)
         except (TypeError, RuntimeError) as error:
             raise refusal(title(self.build), spread(bound), error) from None
         with self._lock:
@@ -162,7 +166,7 @@ class _Cache:
 
     def _drop(self, fn: object) -> bool:
         try:
-            owner, function = locate(fn, [], UNORDERED | STATELESS)
+            owner, function = locate(fn, [], STATELESS)
             hash(function)
         except (TypeError, RuntimeError):  # so it was never let in
             return False
@@ -186,6 +190,16 @@ class _Cache:
 
     def info(self) -> CacheInfo:
         return CacheInfo(self.hits, self.misses, self.maxsize, len(self.order))
+
+
+def _held(fn: object, pinned: list[object]) -> list[object]:
+    """The arrays that are bound in a call's functions, in its modules, or in `fn`'s closure."""
+    parts = pinned.copy()
+    for cell in getattr(fn, "__closure__", None) or ():
+        with suppress(ValueError, TypeError, RuntimeError):  # it is empty, or no tree
+            spell([cell.cell_contents], parts, EXACT | BOUND | STATELESS)
+    parts += [tensor for part in parts for tensor in kind_of(part).holds(part)]
+    return [part for part in parts if kind_of(part).is_real]
 
 
 def _forget_table(tables: dict[int, ref[Table]], owner: int, dead: ref[Table]) -> None:
@@ -250,7 +264,7 @@ def _memoize(build: Callable[_P, _R], maxsize: int | None) -> Cached[_P, _R]:
                 key = spell(queue, [])
                 if len(queue) > _WORTH_UNROLLING:
                     table.walked(queue, 1 + len(args) + 2 * len(kwargs) + len(defaults))
-            entry = table.entries[(head, key) if head else key]
+            entry = table.entries[head, key, *settings()]
             if maxsize is not None:
                 touch(entry.handle)
         except (KeyError, AttributeError, TypeError, RuntimeError):
@@ -276,7 +290,8 @@ def compile_cache(
 def compile_cache(build: Any = None, /, *, maxsize: int | None = None) -> Any:
     """Memoize `build(fn, *args, **kwargs)` for as long as `fn` lives.
 
-    Arguments are keyed as pytrees: leaves by type and value, arrays by shape, dtype and device.
+    Arguments are keyed as pytrees: leaves by type and value, arrays by shape, dtype, device,
+    strides and the memory that they share. The frameworks' own settings count too.
 
     Args:
         maxsize: The most entries to keep, over all functions. The least recently used goes first.

@@ -11,13 +11,15 @@ from functools import partial
 from typing import Any
 from weakref import ref
 
-from elbowroom.compiles.keys import EXACT, UNORDERED, spell
+from elbowroom.compiles.keys import EXACT, spell
 from elbowroom.compiles.kinds import Role, is_a, kind_of
 from elbowroom.compiles.trees import opened, title
 from elbowroom.devices.adapters import shaped, unwrapped
 
 _LISTED = 3
 _NUMBERS = bool, int, float, complex
+_WITH_SHAPE = "strides", "its parts"
+"""Facts that are not worth naming beside a new shape."""
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 60
 
@@ -98,7 +100,7 @@ def whole(value: object) -> Look:
     """Something that is not taken apart."""
     pinned: list[object] = []
     try:
-        fingerprint: object = hash(spell([value], pinned, EXACT | UNORDERED))
+        fingerprint: object = hash(spell([value], pinned, EXACT))
     except (TypeError, RuntimeError):
         fingerprint = None
     objects = []
@@ -163,5 +165,5 @@ def _array_differences(old: Look, new: Look) -> Iterator[str]:
             if was != now:
                 yield f"dimension {axis} went from {was} to {now}"
     for name, fact in new.facts.items():
-        if old.facts.get(name, fact) != fact:
+        if old.facts.get(name, fact) != fact and (before == after or name not in _WITH_SHAPE):
             yield f"{name} went from {old.facts[name]} to {fact}"

@@ -13,6 +13,7 @@ from collections import Counter
 from typing import Any
 
 from elbowroom.compiles.kinds import Role, kind_of, known
+from elbowroom.compiles.sharing import sharing
 from elbowroom.compiles.trees import refuse_cycles
 
 Key = tuple[object, ...]
@@ -21,9 +22,7 @@ EXACT = 1
 """Arrays count by identity, as where they are bound to a function, static data or a key."""
 BOUND = 2
 """So does what has no hash, since a function is never refused."""
-UNORDERED = 4
-"""Dictionaries with the same items read the same, which is slower."""
-STATELESS = 8
+STATELESS = 4
 """A module counts by its identity alone."""
 
 BARE = frozenset([str, int, type(None)])
@@ -38,10 +37,16 @@ _ARRAY, _NODE, _METHOD, _VALUE, _MODULE = (
 )
 
 
-def spell(queue: list[Any], pinned: list[object], mode: int = 0) -> Key:
-    """The key for a list of trees. It uses up the list. Hashing the key may raise TypeError."""
+def spell(
+    queue: list[Any], pinned: list[object], mode: int = 0, arrays: list[object] | None = None
+) -> Key:
+    """The key for a list of trees. It uses up the list. Hashing the key may raise TypeError.
+
+    `arrays` is given those that count by their shape.
+    """
     key: list[object] = []
-    statics = []
+    statics: list[object] = []
+    arrays = [] if arrays is None else arrays
     large = _LARGE
     for value in queue:
         cls = type(value)
@@ -54,9 +59,9 @@ def spell(queue: list[Any], pinned: list[object], mode: int = 0) -> Key:
                 key.append(len(value))
                 queue += value
                 continue
-            if cls is dict and not mode & UNORDERED:
+            if cls is dict:
                 key.append(len(value))
-                queue += value
+                statics += value
                 queue += value.values()
             elif cls is float:
                 key.append(value if value and value == value else repr(value))
@@ -68,12 +73,15 @@ def spell(queue: list[Any], pinned: list[object], mode: int = 0) -> Key:
                 key.append(len(value))
                 queue += value
             else:
-                key.append(_unordered(value, pinned, mode))
+                keys = [spell([item], pinned, mode | EXACT) for item in value]
+                key.append(frozenset(Counter(keys).items()))  # NaN can be there twice
         else:
             kind = known.get(id(cls)) or kind_of(value)
             role = kind.role
             if role is _ARRAY and not mode & EXACT:
                 key.append(kind.read(value))
+                if kind.is_real:
+                    arrays.append(value)
                 continue
             if role is _NODE:
                 children, static = kind.read(value)
@@ -91,32 +99,13 @@ def spell(queue: list[Any], pinned: list[object], mode: int = 0) -> Key:
                 pinned.append(value)
                 key.append(id(value))
                 if role is _MODULE and not mode & STATELESS:
-                    key.append(tuple(kind.read(value).items()))
+                    key.append((*kind.read(value).items(), *map(id, kind.holds(value))))
         if len(queue) > large:
             refuse_cycles(queue)
             large = sys.maxsize
     if statics:
-        key.append(spell(statics, pinned, mode | EXACT))
+        is_bare = BARE.issuperset(map(type, statics))
+        key.append(tuple(statics) if is_bare else spell(statics, pinned, mode | EXACT))
+    if len(arrays) > 1:
+        key.append(sharing(arrays))
     return tuple(key)
-
-
-def as_written(queue: list[Any], pinned: list[object]) -> Key | None:
-    """The quick key, unless it takes an array that is a dictionary's key for a mere shape."""
-    quick: list[object] = []
-    exact: list[object] = []
-    key = spell(queue.copy(), quick)
-    spell(queue, exact, UNORDERED)
-    pinned += quick
-    return key if len(quick) == len(exact) else None
-
-
-def _unordered(items: Any, pinned: list[object], mode: int) -> frozenset[object]:
-    keys: list[Key]
-    if type(items) is dict:
-        keys = [
-            (spell([name], pinned, mode | EXACT), spell([item], pinned, mode))
-            for name, item in items.items()
-        ]
-    else:
-        keys = [spell([item], pinned, mode | EXACT) for item in items]
-    return frozenset(Counter(keys).items())  # NaN can be there twice

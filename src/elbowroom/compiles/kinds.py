@@ -12,7 +12,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from enum import Enum, auto
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from importlib import import_module
 from operator import attrgetter
 from types import BuiltinMethodType, MethodType, MethodWrapperType, ModuleType
@@ -27,6 +27,8 @@ FRAMEWORKS = "jax", "torch"
 KEPT_AS = "_elbowroom_compiled"
 """The attribute in which a function or an object keeps its entries. It is no part of a key."""
 _SCALARS = frozenset([bool, int, float, complex, str, type(None)])
+_LOOSELY_EQUAL = "Decimal", "datetime", "time", "PyTreeDef", "PyTreeSpec"
+"""Their `==` takes -0 for 0, one time zone for another, or a key of 1 for one of True."""
 
 
 class Role(Enum):
@@ -48,11 +50,24 @@ def _nothing(value: object) -> tuple[()]:
     return ()
 
 
+Extent = tuple[int, int, int]
+"""A number for the memory that an array is in, and where in that it starts and ends."""
+
+
+def _itself(array: object) -> Extent:
+    return id(array), 0, 1
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Kind:
     role: Role
     read: Callable[[Any], Any] = _nothing
     labels: Callable[[Any], Sequence[str]] = _nothing
+    is_real: bool = False
+    """It is an array, and no mere description of one."""
+    extent: Callable[[Any], Extent] = _itself
+    holds: Callable[[Any], Sequence[object]] = _nothing
+    """A module's tensors."""
 
 
 known: dict[int, Kind] = {}
@@ -85,28 +100,49 @@ def _adapters() -> list[ModuleType]:
     return [adapter_for(name) for name in FRAMEWORKS if sys.modules.get(name) is not None]
 
 
+@cache
+def _settings_reader(framework: str) -> Callable[[], object]:
+    reader: Callable[[], object] = adapter_for(framework).settings
+    return reader
+
+
+def settings() -> list[object]:
+    """Those of each framework in use that change a trace, such as autocast."""
+    return [sys.modules.get(name) and _settings_reader(name)() for name in FRAMEWORKS]
+
+
 # Arrays
 
 
 def _array(value: object) -> Kind | None:
     if is_a(value, "numpy", "ndarray"):
-        return _having("shape", "dtype")
+        facts = "shape", "dtype", "strides"
+        return Kind(Role.ARRAY, attrgetter(*facts), lambda _: facts, True, _numpy_extent)
     for adapter in _adapters():
-        if facts := adapter.array_facts(value):
-            return _having(*facts)
+        if found := adapter.array_readers(value):
+            labels, read, is_real, extent = found
+            return Kind(Role.ARRAY, read, partial(_always, labels), is_real, extent or _itself)
     if all([hasattr(type(value), name) for name in ("__dlpack__", "shape", "dtype")]):
-        return Kind(Role.ARRAY, _foreign_array, lambda _: ("shape", "dtype", "device"))
+        return Kind(
+            Role.ARRAY, _foreign_array, lambda _: ("shape", "dtype", "device", "strides"), True
+        )
     return None
 
 
-def _having(*facts: str) -> Kind:
-    labels = [fact.rpartition(".")[2] for fact in facts]
-    return Kind(Role.ARRAY, attrgetter(*facts), lambda _: labels)
+def _always(labels: Sequence[str], _: object) -> Sequence[str]:
+    return labels
+
+
+def _numpy_extent(array: Any) -> Extent:
+    start = array.__array_interface__["data"][0]
+    reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
+    low, high = (sum([bound(reach, 0) for reach in reaches]) for bound in (min, max))
+    return 0, start + low, start + high + array.itemsize
 
 
 def _foreign_array(array: Any) -> tuple[object, ...]:
     device = array.place if hasattr(array, "place") else getattr(array, "device", None)
-    return tuple(array.shape), str(array.dtype), str(device)
+    return tuple(array.shape), str(array.dtype), str(device), str(getattr(array, "strides", ""))
 
 
 # Callables
@@ -121,7 +157,8 @@ def _callable(value: object) -> Kind | None:
     if cls is partial:
         return Kind(Role.NODE, _partial)
     if is_a(value, "torch.nn", "Module"):
-        return Kind(Role.MODULE, adapter_for("torch").module_state)
+        adapter = adapter_for("torch")
+        return Kind(Role.MODULE, adapter.module_state, holds=adapter.module_tensors)
     return Kind(Role.OBJECT) if issubclass(cls, type) else None
 
 
@@ -151,6 +188,8 @@ def _node(value: object) -> Kind | None:
     if cls is defaultdict:  # optree's static data for it cannot be hashed
         return Kind(Role.NODE, lambda one: ([dict(one)], one.default_factory), lambda _: [""])
     if (entry := optree.register_pytree_node.get(cls)) is not None:
+        if optree.is_namedtuple_class(cls) and hasattr(value, "__dict__"):
+            return Kind(Role.NODE, lambda one: (one, _own(one) or None), _optree_labels)
         return Kind(Role.NODE, partial(_listed, entry.flatten_func), _optree_labels)
     for adapter in _adapters():
         if found := adapter.node_readers(value):
@@ -219,6 +258,8 @@ def _leaf(value: object) -> Kind:
         return Kind(Role.VALUE, _numpy_scalar)
     if issubclass(cls, float | complex):
         return Kind(Role.VALUE, lambda number: (repr(complex(number)), *_own(number).items()))
+    if cls.__name__ in _LOOSELY_EQUAL:
+        return Kind(Role.VALUE, lambda one: (one, repr(one)))
     if cls.__eq__ is object.__eq__ and cls.__hash__ is not None:
         return Kind(Role.OBJECT)
     if not issubclass(cls, Enum) and (hasattr(value, "__dict__") or hasattr(cls, "__slots__")):

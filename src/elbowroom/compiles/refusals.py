@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from elbowroom.compiles.keys import UNORDERED, spell
+from elbowroom.compiles.keys import spell
 from elbowroom.compiles.kinds import Role, kind_of
 from elbowroom.compiles.trees import opened
 from elbowroom.core.errors import BadType, BadValue, Error
@@ -22,7 +22,7 @@ def refusal(build: str, arguments: Iterable[tuple[str, object]], error: Exceptio
 
 def fault_in(value: object) -> Exception | None:
     try:
-        hash(spell([value], [], UNORDERED))
+        hash(spell([value], []))
     except (TypeError, RuntimeError) as error:
         return error.with_traceback(None)
     return None

@@ -190,7 +190,7 @@ def locate(function: object, pinned: list[object], mode: int = 0) -> tuple[objec
 
     Methods and partials are made afresh for each use, so what they are made of is their owner.
     """
-    if kind_of(function).role is not Role.METHOD and not binds_arguments(function):
+    if kind_of(function).role not in (Role.METHOD, Role.MODULE) and not binds_arguments(function):
         pinned.append(function)
         return function, ()
     parts: list[object] = []

@@ -12,6 +12,7 @@ from typing import Any
 
 from elbowroom.compiles.keys import BARE, Key
 from elbowroom.compiles.kinds import Role, kind_of
+from elbowroom.compiles.sharing import sharing
 
 Unrolled = Callable[[list[Any]], Key | None]
 
@@ -49,6 +50,9 @@ class _Writer:
                 parts += cls, self._part(name, value, queue, statics, exact)
         if statics:
             parts.append(self.key(statics, exact=True))
+        arrays = [name for name, value in queue if kind_of(value).is_real and not exact]
+        if len(arrays) > 1:
+            parts.append(f"{self.constant(sharing)}([{', '.join(arrays)}])")
         return f"({''.join([f'{part}, ' for part in parts])})"
 
     def _part(
@@ -66,7 +70,7 @@ class _Writer:
         if cls is float:
             return f"{name} if {name} and {name} == {name} else repr({name})"
         if cls in (tuple, list, dict):
-            queue += self.unpack(name, value)
+            (statics if cls is dict else queue).extend(self.unpack(name, value))
             queue += self.unpack(f"{name}.values()", value.values()) if cls is dict else []
             return str(len(value))
         kind = kind_of(value)

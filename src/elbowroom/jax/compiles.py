@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -18,8 +19,18 @@ COMPILER = "jax"
 _HOME = os.path.dirname(inspect.getfile(jax)) + os.sep
 
 
-def array_facts(value: object) -> Sequence[str]:
-    """The attributes that a compiled function depends on, or none if this is no array."""
+settings = private.settings
+
+
+def array_readers(value: object) -> tuple[list[str], Callable[[Any], Any], bool, None] | None:
+    """For an array: the names of the facts that a trace depends on, and what reads them."""
+    if not (facts := _facts(value)):
+        return None
+    labels = [fact.rpartition(".")[2] for fact in facts]
+    return labels, attrgetter(*facts), type(value) is not jax.ShapeDtypeStruct, None
+
+
+def _facts(value: object) -> Sequence[str]:
     if type(value) is jax.ShapeDtypeStruct:
         return private.STRUCT_FACTS
     if issubclass(type(value), jax.core.Tracer):

@@ -11,8 +11,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
-from operator import attrgetter
+from functools import partial, wraps
+from operator import attrgetter, call
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
@@ -69,6 +69,25 @@ address: Callable[[Tensor], int] = _C._data_address
 """Where a tensor's storage starts. Unlike `data_ptr`, it does not ask for a writable pointer."""
 
 
+def extent(tensor: Tensor) -> tuple[int, int]:
+    """The bytes of its storage from its first element to the end of its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    length = 1 + sum([(size - 1) * step for size, step in steps]) if tensor.numel() else 0
+    start = int(tensor.storage_offset())
+    return start * tensor.itemsize, (start + length) * tensor.itemsize
+
+
+def storage_id(tensor: Tensor) -> int:
+    number: int = tensor.untyped_storage()._cdata
+    return number
+
+
+def inner_tensors(tensor: Any) -> list[Any]:
+    """Those in which a subclass keeps its data, as `DTensor` does."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [getattr(tensor, name) for name in names]
+
+
 def bytes_of(storage: UntypedStorage) -> Tensor:
     """No mode hears of this, and neither does the recorder."""
     with no_modes(), no_torch_function(), _C._ExcludeDispatchKeyGuard(_RECORDER):
@@ -119,11 +138,6 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 children_of: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_modules")
 parameters_of: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_parameters")
 """The public walks hash each module, which not all allow, and run the user's overrides."""
-
-
-def buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
-    """The module's own table, with the buffers that are None."""
-    return module._buffers
 
 
 def allocations(profile: Any) -> list[int]:
@@ -223,6 +237,30 @@ def empty_pinned_cache() -> None:
 
 TREES: dict[type, Any] = _pytree.SUPPORTED_NODES
 DYNAMO = "torch._dynamo"
+_SETTINGS: list[Callable[[], object]] = [
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+    torch.get_default_dtype,
+    *[
+        partial(read, device)
+        for read in (torch.is_autocast_enabled, torch.get_autocast_dtype)
+        for device in ("cpu", "cuda", "xpu", "mps")
+    ],
+    *[partial(_C._get_fp32_precision_getter, name, "matmul") for name in ("cuda", "mkldnn")],
+    _C._get_deterministic_algorithms,
+    _C._get_cudnn_enabled,
+    _C._get_mkldnn_enabled,
+    *[
+        getattr(_C, f"_get_{name}_sdp_enabled")
+        for name in ("flash", "mem_efficient", "cudnn", "math")
+    ],
+]
+
+
+def settings() -> object:
+    """Equal for two calls if PyTorch's own settings would let them share a trace."""
+    device = _C._len_torch_function_stack() and torch.get_default_device()
+    return device, *map(call, _SETTINGS)
 
 
 class Converted(NamedTuple):

@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
+import decimal
 import enum
 import gc
 import itertools
 import weakref
+from contextlib import nullcontext
 from functools import cached_property, partial
 
 import equinox as eqx
@@ -14,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree
 
 import elbowroom as er
@@ -23,6 +26,14 @@ from elbowroom.compiles.unrolled import unroll
 
 Point = collections.namedtuple("Point", "x y")
 Size = collections.namedtuple("Size", "x y")
+
+
+class Tagged(Point):
+    def tagged(self, tag):
+        self.tag = tag
+        return self
+
+
 Mode = enum.StrEnum("Mode", ["a"])
 Level = enum.IntEnum("Level", ["one"])
 Struct = jax.ShapeDtypeStruct
@@ -123,6 +134,17 @@ def build():
     return er.compile_cache(lambda fn, *args, **kwargs: object())
 
 
+def pairs_of(make):
+    x = make(4)
+    return [
+        (x[:2], make(2)),
+        (head := x[:2], head),
+        (x[:2], x[:2]),
+        (x[:2], x[1:3]),
+        (x[1:3], head),
+    ]
+
+
 def distinct():
     """No two of these may share an entry. Each call makes them anew."""
     devices = jax.devices()
@@ -157,6 +179,16 @@ def distinct():
         Struct((2,), "float32", sharding=jax.sharding.SingleDeviceSharding(devices[1])),
         *[torch.ones(2), torch.ones(3), torch.ones(2).half(), torch.ones(2, device="meta")],
         *[torch.ones(2, requires_grad=True), torch.ones(2).to_sparse()],
+        *[{"b": 2, "a": 1}, Tagged(1, 2).tagged(1), Tagged(1, 2).tagged(2)],
+        *[
+            decimal.Decimal("0"),
+            decimal.Decimal("-0"),
+            *map(jax.tree.structure, [{1: 0}, {True: 0}]),
+        ],
+        *[np.ones((2, 2)), np.ones((2, 2)).T, torch.ones(2, 2), torch.ones(2, 2).t()],
+        *[torch.ones(1).expand(2), torch.ones(2) * 1j, (torch.ones(2) * 1j).conj()],
+        *[pair for make in (np.ones, torch.ones) for pair in pairs_of(make)],
+        *[(FIRST, FIRST), (FIRST, SECOND)],
     ]
 
 
@@ -218,10 +250,58 @@ def test_arrays_that_count_by_identity_are_not_kept_either(build):
         assert (gone(), build.info().currsize) == (None, 0)
 
 
-def test_dicts_in_another_order_are_equal(build):
-    assert build(step, {"a": 1, 2: {"x": 1, "y": 2}}, p=1, q=2) is build(
-        step, {2: {"y": 2, "x": 1}, "a": 1}, q=2, p=1
-    )
+def test_the_order_of_keywords_counts_only_where_the_builder_can_see_it(build):
+    named = er.compile_cache(lambda fn, p, q: object())
+    assert named(step, p=1, q=2) is named(step, q=2, p=1)
+    assert build(step, p=1, q=2) is not build(step, q=2, p=1)
+
+
+@pytest.mark.parametrize("make", [np.ones, torch.ones])
+def test_slices_of_a_data_set_share_an_entry_unless_they_overlap_otherwise(build, make):
+    data = make(100)
+    assert len({build(step, data[at : at + 4], data[2 * at : 2 * at + 4]) for at in (4, 9)}) == 1
+    assert len({build(step, data[at : at + 4], data[at + 1 : at + 5]) for at in (4, 9)}) == 1
+    assert build.info().misses == 2
+
+
+def test_traces_are_right_for_the_arguments_that_get_them():
+    traced = er.compile_cache(lambda fn, *args: make_fx(fn)(*args))
+    x, y, model = torch.rand(2, 2), torch.rand(2, 2), torch.nn.Linear(2, 2)
+    calls = [
+        (lambda a, b: a - b, (x, x), (x, y)),
+        (lambda d: torch.cat([*d.values()]), ({"a": x, "b": y},), ({"b": y, "a": x},)),
+        (lambda a: a - x, (x,), (y,)),
+        (partial(torch.sub, x), (x,), (y,)),
+        (model, (model.weight,), (torch.nn.Parameter(y),)),
+    ]
+    for fn, first, second in calls:
+        assert traced(fn, *first) is traced(fn, *first)
+        assert torch.equal(traced(fn, *second)(*second), fn(*second))
+
+
+def test_the_frameworks_settings_count(build):
+    scopes = [
+        *(nullcontext, torch.no_grad, torch.inference_mode, partial(torch.device, "meta")),
+        *(partial(torch.autocast, "cpu", dtype) for dtype in (torch.half, torch.bfloat16)),
+        partial(torch.nn.attention.sdpa_kernel, torch.nn.attention.SDPBackend.MATH),
+        *(partial(jax.enable_x64, True), partial(jax.default_matmul_precision, "bfloat16")),
+    ]
+    for scope in 2 * scopes:
+        with scope():
+            build(step)
+    assert build.info().misses == len(scopes)
+
+
+def test_a_module_that_is_the_function_counts_by_its_state(build):
+    model = torch.nn.Linear(2, 2)
+    assign = partial(model.load_state_dict, torch.nn.Linear(2, 2).state_dict(), assign=True)
+    old = [*model.parameters()]
+    for change in (model.train, model.train, model.eval, assign, model.half):
+        change()
+        build(model)
+    assert (build.info().misses, len(old)) == (4, 2)
+    build.delete(model)
+    assert build.info().currsize == 0
 
 
 def test_positions_keywords_and_defaults_are_one_call():

@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
@@ -18,13 +20,39 @@ from elbowroom.torch import private
 
 COMPILER = private.DYNAMO
 _FACTS = "shape", "dtype", "device", "layout", "requires_grad"
+_OTHERS = "strides", "being conjugate", "being negated", "being for inference", "its parts"
+_read_facts = attrgetter(*_FACTS)
+
+settings = private.settings
 
 
-def array_facts(value: object) -> Sequence[str]:
-    """The attributes that a compiled function depends on, or none if this is no tensor."""
-    if not issubclass(type(value), Tensor):
-        return ()
-    return (*_FACTS, "placements", "device_mesh") if hasattr(value, "placements") else _FACTS
+def array_readers(value: object) -> tuple[Sequence[str], Any, bool, Any] | None:
+    """For a tensor: the names of the facts that a trace depends on, and what reads them."""
+    return (_FACTS + _OTHERS, _facts, True, _extent) if issubclass(type(value), Tensor) else None
+
+
+def _has_strides(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _facts(tensor: Any) -> tuple[object, ...]:
+    parts: object = None
+    if inner := private.inner_tensors(tensor):
+        about = tensor.__tensor_flatten__()[1]
+        try:
+            hash(about)
+        except TypeError:
+            about = repr(about)
+        parts = about, *[_facts(one) if isinstance(one, Tensor) else one for one in inner]
+    strides = tensor.stride() if _has_strides(tensor) else None
+    bits = tensor.is_conj(), tensor.is_neg(), tensor.is_inference()
+    return *_read_facts(tensor), strides, *bits, parts
+
+
+def _extent(tensor: Tensor) -> tuple[int, int, int]:
+    if not _has_strides(tensor) or private.unwrapped(tensor) is not None:
+        return id(tensor), 0, 1
+    return private.storage_id(tensor), *private.extent(tensor)
 
 
 def node_readers(value: object) -> tuple[Callable[[Any], Any], Callable[[Any], list[str]]] | None:
@@ -52,9 +80,15 @@ def module_state(root: Module) -> dict[str, object]:
     return state
 
 
+def module_tensors(root: Module) -> list[Tensor]:
+    return [tensor for tensor in chain(root.parameters(), root.buffers()) if not is_lazy(tensor)]
+
+
 def _describe(tensor: Tensor) -> str:
     trained = ", requiring a gradient" if tensor.requires_grad else ""
-    return f"{shaped(tensor.dtype, tensor.shape)} on {tensor.device}{trained}"
+    is_usual = not _has_strides(tensor) or tensor.is_contiguous()
+    strides = "" if is_usual else f" with strides {tensor.stride()}"
+    return f"{shaped(tensor.dtype, tensor.shape)}{strides} on {tensor.device}{trained}"
 
 
 never_compiled = private.never_compiled
