@@ -16,7 +16,7 @@ from elbowroom.core.frameworks import disabled
 from elbowroom.core.settings import Settings
 from elbowroom.core.sizes import Size, parse_limit, parse_size
 from elbowroom.devices.adapters import unwrapped
-from elbowroom.jax import marker, private
+from elbowroom.jax import marker, mutation, objects, private
 from elbowroom.jax.compiling import Compiler, Executable
 from elbowroom.jax.signatures import key_of
 from elbowroom.report.record import Report
@@ -28,11 +28,18 @@ class Budgeted:
     """A compiled function with a plan for each set of argument shapes."""
 
     def __init__(
-        self, function: Function, settings: Settings, options: dict[str, Any], is_gradient: bool
+        self,
+        function: Function,
+        settings: Settings,
+        options: dict[str, Any],
+        is_gradient: bool,
+        twin: Budgeted | None = None,
+        floats_only: bool = False,
     ) -> None:
+        """`twin` takes the calls that have Flax NNX objects or Equinox modules, as arrays."""
         update_wrapper(self, function, updated=())
         self._function, self._settings, self._options = function, settings, options
-        self._is_gradient = is_gradient
+        self._is_gradient, self._twin, self._floats_only = is_gradient, twin, floats_only
         self._executables: dict[Any, Executable] = {}
         self._last: Executable | None = None
         self._repeats = self._patience = 0
@@ -42,17 +49,24 @@ class Budgeted:
         registry.register(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if private.is_tracing():
-            return self._nested(*args, **kwargs)
-        if disabled() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            with marker.ours(True):
-                return self._plain(*args, **kwargs)
+        is_nested = private.is_tracing()
+        is_off = disabled() or jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        last = None if is_nested or is_off else self._last
         # While the shapes repeat, JAX's own dispatch checks them. It is quicker, until it fails.
-        if (last := self._last) and last.dispatch and self._repeats >= self._patience:
+        if last and last.dispatch and self._repeats >= self._patience:
             try:
                 return last.dispatch(*args, **kwargs)
-            except CannotHold:
+            except (CannotHold, TypeError):
                 self._repeats, self._patience = 0, 4 * self._patience + 1
+        if twin := self._twin_for(args, kwargs):
+            results = objects.call(twin, args, kwargs)
+            self._last, self.report = None, twin.report
+            return results
+        if is_nested:
+            return self._nested(*args, **kwargs)
+        if is_off:
+            with marker.ours(True):
+                return self._plain(*args, **kwargs)
         traced, executable = self._find(args, kwargs)
         try:
             return executable.call(*traced[0], **traced[1])
@@ -62,17 +76,24 @@ class Budgeted:
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """Plan for these arrays or `ShapeDtypeStruct`s, and give the `jax.stages.Lowered`."""
+        if twin := self._twin_for(args, kwargs):
+            return self._ask(twin, twin.lower, args, kwargs)
         if disabled():
             return self._plain.lower(*args, **kwargs)
         return self._find(args, kwargs)[1].stages.lowered
 
     def jaxpr(self, /, *args: Any, **kwargs: Any) -> Any:
         """The planned program, with its replays."""
+        if twin := self._twin_for(args, kwargs):
+            return self._ask(twin, twin.jaxpr, args, kwargs)
         if disabled():
             return self._plain.trace(*args, **kwargs).jaxpr
         return self._find(args, kwargs)[1].stages.jaxpr
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        if twin := self._twin_for(args, kwargs):
+            with objects.as_arrays(args, kwargs) as given:
+                return objects.unwrapped(twin.eval_shape(*given[0], **given[1])[1], [])
         return self._compiler.jitted.eval_shape(*args, **kwargs)
 
     def clear_cache(self) -> None:
@@ -81,6 +102,8 @@ class Budgeted:
         self._repeats = self._patience = 0
         self._compiler = Compiler(self._function, self._settings, self._options)
         vars(self).pop("_plain", None)
+        if self._twin:
+            self._twin.clear_cache()
 
     clear = clear_cache
 
@@ -99,6 +122,18 @@ class Budgeted:
     @cached_property
     def _plain(self) -> Any:
         return Compiler(self._function, self._settings, self._options).jitted
+
+    def _twin_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Budgeted | None:
+        traced = self._compiler.signature.split(args, kwargs)[0]
+        return self._twin if self._twin and objects.are_among(traced, self._floats_only) else None
+
+    def _ask(
+        self, twin: Budgeted, method: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        with objects.as_arrays(args, kwargs) as given:
+            answer = method(*given[0], **given[1])
+        self._last, self.report = None, twin.report
+        return answer
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Executable]:
         traced, static = self._compiler.signature.split(args, kwargs)
@@ -144,9 +179,8 @@ def value_and_grad(
         options: Those of `jax.jit`, such as `static_argnums` and `donate_argnums`.
     """
     settings = _settings(fun, limit, extra, options, argnums)
-    loss = marker.marked(fun, has_aux, settings)
-    gradient = jax.value_and_grad(loss, argnums, has_aux, holomorphic, allow_int)
-    return Budgeted(marker.as_one_call(gradient, settings), settings, options, True)
+    flags = {"has_aux": has_aux, "holomorphic": holomorphic, "allow_int": allow_int}
+    return _gradient("value_and_grad", fun, argnums, flags, settings, options)
 
 
 def grad(
@@ -162,10 +196,35 @@ def grad(
 ) -> Budgeted:
     """`jax.jit(jax.grad(fun))` within a ceiling. The arguments are those of `value_and_grad`."""
     settings = _settings(fun, limit, extra, options, argnums)
-    gradient = jax.grad(
-        marker.marked(fun, has_aux, settings), argnums, has_aux, holomorphic, allow_int
-    )
-    return Budgeted(marker.as_one_call(gradient, settings), settings, options, True)
+    flags = {"has_aux": has_aux, "holomorphic": holomorphic, "allow_int": allow_int}
+    return _gradient("grad", fun, argnums, flags, settings, options)
+
+
+def _gradient(
+    name: str,
+    fun: Function,
+    argnums: object,
+    flags: dict[str, bool],
+    settings: Settings,
+    options: dict[str, Any],
+) -> Budgeted:
+    def loss(updated: Callable[[], tuple[type, ...]]) -> Function:
+        return marker.marked(mutation.checked(fun, updated), flags["has_aux"], settings)
+
+    places = jax.tree.map(lambda one: getattr(one, "argnum", one), argnums)  # of NNX's DiffState
+    of_arrays = getattr(jax, name)(loss(tuple), places, **flags)
+    of_objects = objects.gradient(name, loss(objects.nnx_classes), argnums, **flags)
+    of_objects, adapted = _on_arrays(of_objects, options)
+    twin = Budgeted(marker.as_one_call(of_objects, settings), settings, adapted, True)
+    whole = marker.as_one_call(of_arrays, settings)
+    return Budgeted(whole, settings, options, True, twin, not flags["allow_int"])
+
+
+def _on_arrays(function: Function, options: dict[str, Any]) -> tuple[Function, dict[str, Any]]:
+    donates = any([options.get(name) is not None for name in ("donate_argnums", "donate_argnames")])
+    if "out_shardings" in options:
+        options = options | {"out_shardings": (None, options["out_shardings"])}
+    return objects.on_arrays(function, donates), options
 
 
 @overload
@@ -194,7 +253,10 @@ def jit(
     """
     if fun is None:
         return partial(jit, limit=limit, extra=extra, **options)
-    return Budgeted(fun, _settings(fun, limit, extra, options), options, False)
+    settings = _settings(fun, limit, extra, options)
+    of_objects, adapted = _on_arrays(mutation.checked(fun, objects.nnx_classes), options)
+    twin = Budgeted(of_objects, settings, adapted, False)
+    return Budgeted(mutation.checked(fun, tuple), settings, options, False, twin)
 
 
 def _settings(
