@@ -13,34 +13,43 @@ from elbowroom.report.verdict import Verdict
 
 if TYPE_CHECKING:
     from torch.nn import Module
+    from torch.optim import Optimizer
 
 
 def verify(step: Callable[[], object], model: Module, fit: Budget) -> Verdict:
     """Run `step()` plain, plain again and under `fit`, each from the same state, and compare.
 
-    The state is the model's weights, gradients and buffers, the global generators, and the
-    model's optimizers, schedulers and scalers. It is restored afterwards, also if the step raises.
+    Modules, weights, gradients, optimizers, schedulers, scalers and generators are restored
+    afterwards, also if the step raises.
     """
     require_torch()
     from torch.nn import Module
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     from elbowroom.torch.blocks import open_blocks
-    from elbowroom.torch.tools.state import Snapshot
+    from elbowroom.torch.tools.comparing import digests, optimizers_of, require_initialized
+    from elbowroom.torch.tools.state import snapshot
 
     if not (callable(step) and isinstance(model, Module) and isinstance(fit, Budget)):
         given = ", ".join(type(argument).__name__ for argument in (step, model, fit))
         raise BadType(f"verify takes a function, a torch.nn.Module and a budget, not {given}.")
     if open_blocks():
         raise BadValue("verify needs plain runs: call it outside any budget, and with dtr off.")
-    start = Snapshot(model)
+    require_initialized(model)
+
+    def note(optimizer: Optimizer, *_: object) -> None:
+        if optimizer not in optimizers:
+            optimizers.append(optimizer)
 
     def run(scope: AbstractContextManager[object]) -> dict[str, object]:
-        with start.restored_after():
-            with scope:
-                returned = step()
-            return start.digests(returned)
+        start.restore()
+        with scope:
+            returned = step()
+        return digests(model, optimizers, returned)
 
-    plain, again, ours = run(suspended(True)), run(suspended(True)), run(fit)
+    with snapshot() as start, register_optimizer_step_pre_hook(note):
+        optimizers = optimizers_of(model, start.optimizers)
+        plain, again, ours = run(suspended(True)), run(suspended(True)), run(fit)
 
     def differences(other: dict[str, object]) -> tuple[str, ...]:
         return tuple(name for name in plain | other if plain.get(name) != other.get(name))

@@ -21,8 +21,8 @@ def largest_batch(
 ) -> int:
     """The largest `n` for which `make_step(n)()` was seen to fit, in at most eight runs.
 
-    Gradients and the global generators are restored. What else the step changes stays changed,
-    such as the weights if it calls an optimizer.
+    Modules, weights, gradients, optimizers, schedulers, scalers and generators are restored
+    afterwards, also if the step raises.
 
     Args:
         make_step: Makes a batch of `n`, and returns a function that runs one PyTorch step on it.

@@ -9,8 +9,29 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, compress, starmap
+from contextlib import contextmanager
+from itertools import chain, compress, filterfalse, starmap, tee
 from typing import Any
+
+_FROZEN_AT_START = 5000  # Python 3.12 starts with a few hundred objects frozen
+
+
+def is_frozen() -> bool:
+    """Whether `gc.freeze` hides objects from the collector's list."""
+    return gc.get_freeze_count() > _FROZEN_AT_START
+
+
+@contextmanager
+def thawed() -> Iterator[None]:
+    """The list has every live object meanwhile. All that is alive afterwards is frozen again."""
+    was_frozen = is_frozen()
+    try:
+        gc.collect()
+        gc.unfreeze()
+        yield
+    finally:
+        if was_frozen:
+            gc.freeze()
 
 
 def from_heap(choose: Callable[[list[object]], Iterator[Any]]) -> list[Any]:
@@ -33,3 +54,25 @@ def instances(classes: Iterable[type]) -> list[Any]:
     """The objects that the collector tracks, and whose type is exactly one of these."""
     wanted = set(map(id, classes))
     return from_heap(lambda tracked: of_types(wanted, tracked))
+
+
+def untracked(cls: type) -> list[Any]:
+    """The objects of a type that the collector does not track, in whatever holds them."""
+
+    wanted = {
+        id(cls),
+        id(dict),
+        id(tuple),
+    }  # a dict or a tuple of such objects is not tracked either
+
+    def held(tracked: list[object]) -> Iterator[Any]:
+        once, twice = tee(chain.from_iterable(map(gc.get_referents, tracked)))
+        is_wanted = map(wanted.__contains__, map(id, map(type, twice)))
+        return filterfalse(gc.is_tracked, compress(once, is_wanted))
+
+    found: dict[int, object] = {}
+    level = from_heap(held)
+    while level:
+        found |= {id(one): one for one in of_types({id(cls)}, level)}
+        level = list(of_types(wanted, gc.get_referents(*level)))
+    return list(found.values())

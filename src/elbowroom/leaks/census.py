@@ -8,13 +8,11 @@ from functools import partial
 from itertools import chain, filterfalse, starmap
 from operator import itemgetter
 
-from elbowroom.core.objects import from_heap, of_types
+from elbowroom.core.objects import from_heap, is_frozen, of_types
 from elbowroom.devices.adapters import Adapter, Buffer
 from elbowroom.leaks.heap import Heap
 from elbowroom.leaks.roots import Roots
 from elbowroom.leaks.scans import Scan, scanning
-
-_FROZEN_AT_START = 5000  # Python 3.12 starts with a few hundred objects frozen
 
 
 def census(adapters: Sequence[Adapter]) -> dict[Buffer, object]:
@@ -23,7 +21,7 @@ def census(adapters: Sequence[Adapter]) -> dict[Buffer, object]:
         return {}
     with scanning(adapters) as scan:
         found: dict[Buffer, object] = {}
-        if gc.get_freeze_count() > _FROZEN_AT_START:  # `gc.get_objects` leaves those out
+        if is_frozen():
             Heap(scan, None)
         else:
             queue = _candidates(scan)

@@ -6,8 +6,10 @@ import random
 import resource
 import subprocess
 import sys
+import tempfile
 import weakref
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 
 import numpy as np
 import psutil
@@ -25,11 +27,13 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA
 
 
 @pytest.fixture(autouse=True)
-def small_heap():
-    """Every run collects, which is slow among all that other tests have imported."""
+def small_heap(monkeypatch):
+    """Every search collects and scans, which is slow among all that other tests have imported."""
+    monkeypatch.setattr(gc, "unfreeze", lambda: None)
     with budget("1MB"):
         gc.freeze()
     yield
+    monkeypatch.undo()
     gc.unfreeze()
 
 
@@ -137,6 +141,52 @@ def test_generators_and_gradients_are_restored_and_errors_pass(fails):
     assert gradient.eq(1).all()
     assert [p for p in job.model.parameters() if p.grad is not None] == [weight]
     assert resource.getrlimit(resource.RLIMIT_DATA) == limits
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_search_trains_nothing(fails, monkeypatch):
+    monkeypatch.undo()
+    model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 16))
+    model[3].weight, model.calls = model[0].weight, 0
+    average = torch.optim.swa_utils.AveragedModel(model).requires_grad_(False)
+    scale, lazy = torch.ones((), requires_grad=True), nn.LazyLinear(4)
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    scaler = torch.amp.GradScaler("cpu")
+    own = {"torch": torch.Generator()}, np.random.default_rng(0), random.Random(0)
+
+    def step(x):
+        model.calls += 1
+        noise = torch.rand((), generator=own[0]["torch"]) + own[1].random() + own[2].random()
+        scaler.scale(lazy(model(x * noise) * scale).square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        scheduler.step()
+        average.update_parameters(model)
+        scale.data = scale.data * 0.9
+        assert not fails or len(x) < 8
+
+    def state():
+        parts = model, average, optimizer, scheduler, scaler
+        generators = own[0]["torch"].get_state(), own[1].bit_generator.state, own[2].getstate()
+        return bits([[one.state_dict() for one in parts], scale, model.calls, generators])
+
+    before = state()
+    gc.freeze()  # which hides all this from the collector's list
+    with pytest.raises(AssertionError) if fails else nullcontext():
+        er.largest_batch(lambda n: partial(step, torch.randn(n, 16)), budget("1MB"), at_most=8)
+    assert gc.get_freeze_count() > 5000
+    assert state() == before
+    assert lazy.has_uninitialized_params()
+    step(torch.randn(4, 16))
+    assert state() != before
+
+
+def test_with_no_room_for_the_copy_nothing_is_run(monkeypatch):
+    model = nn.Linear(64, 64)
+    monkeypatch.setattr(tempfile, "TemporaryFile", partial(open, "/dev/full", "r+b", 0))
+    with pytest.raises(OSError, match="Set TMPDIR"):
+        er.largest_batch(lambda n: pytest.fail(f"{model} ran"))
 
 
 def test_the_budget_keeps_its_report_and_its_plan():

@@ -1,8 +1,7 @@
-"""Undoing a trial run's changes to gradients, random generators and optimizer state."""
+"""Making each trial run start alike, and undoing what they have all changed."""
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,28 +12,30 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from elbowroom.core.objects import thawed
 from elbowroom.torch import private
-from elbowroom.torch.tools.state import generators
+from elbowroom.torch.tools.state import everything, generators, snapshot
 
 
 class Start:
-    """The state before a search. No weight is copied, since a copy would take the step's room."""
+    """The state before a search. Optimizer state lasts from run to run, as it does in training."""
 
     def __init__(self) -> None:
         self._generators = [(put, get()) for get, put in generators().values()]
         self._cuda_had_started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        self._gradients = _gradients()
+        self._weights: list[Tensor] = []
 
     @contextmanager
     def restored_after(self) -> Iterator[None]:
         """Gradients that exist already are set aside, so that no run adds to them."""
-        try:
-            self.rewind(gradients=True)
-            yield
-        finally:
-            self.rewind(gradients=True)
-            for leaf, gradient in self._gradients:
-                leaf.grad = gradient
+        with snapshot() as start:
+            self._weights = start.weights
+            try:
+                self.rewind(gradients=True)
+                yield
+            finally:
+                self.rewind(gradients=True)
+                self._weights = []
 
     def rewind(self, gradients: bool) -> None:
         for put, state in self._generators:
@@ -43,8 +44,10 @@ class Start:
             for generator in torch.cuda.default_generators:
                 generator.manual_seed(generator.initial_seed())
         if gradients:
-            for leaf, _ in _gradients():
-                leaf.grad = None
+            with private.no_torch_function():
+                for weight in [*self._weights, *everything(Tensor)]:
+                    if weight.is_leaf and weight.requires_grad and weight.grad is not None:
+                        weight.grad = None
 
 
 @contextmanager
@@ -69,16 +72,7 @@ def optimizers_kept_whole() -> Iterator[None]:
 
 def weight_bytes(device: torch.device) -> int:
     """Of all the parameters in the process that are on this device."""
-    with private.no_torch_function():
-        return sum([one.numel() * one.itemsize for one in _all(Parameter) if one.device == device])
-
-
-def _gradients() -> list[tuple[Tensor, Tensor]]:
-    with private.no_torch_function():
-        leaves = [tensor for tensor in _all(Tensor) if tensor.is_leaf]
-        return [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None]
-
-
-def _all(kind: type[Tensor]) -> list[Tensor]:
-    """Nothing leads from a function to the weights that it trains."""
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+    with thawed(), private.no_torch_function():
+        return sum(
+            [one.numel() * one.itemsize for one in everything(Parameter) if one.device == device]
+        )
