@@ -58,12 +58,7 @@ def instances(classes: Iterable[type]) -> list[Any]:
 
 def untracked(cls: type) -> list[Any]:
     """The objects of a type that the collector does not track, in whatever holds them."""
-
-    wanted = {
-        id(cls),
-        id(dict),
-        id(tuple),
-    }  # a dict or a tuple of such objects is not tracked either
+    wanted = {id(cls), id(dict), id(tuple)}  # nor does it track a container of only such objects
 
     def held(tracked: list[object]) -> Iterator[Any]:
         once, twice = tee(chain.from_iterable(map(gc.get_referents, tracked)))

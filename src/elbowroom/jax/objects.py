@@ -60,13 +60,13 @@ def are_among(traced: Arguments, floats_only: bool) -> bool:
     if _found(traced, nnx_classes()):
         return True
     modules = _found(traced, _classes("equinox", "Module"))
-    if not modules or jax.tree.structure(_with_statics(traced)) != jax.tree.structure(traced):
+    if not modules or len(jax.tree.leaves(_with_statics(traced))) < len(jax.tree.leaves(traced)):
         return bool(modules)
     return floats_only and not all(map(_is_inexact, jax.tree.leaves(modules)))
 
 
 def _is_inexact(leaf: Any) -> bool:
-    return isinstance(leaf, _ARRAYS) and jax.dtypes.issubdtype(leaf.dtype, np.inexact)
+    return isinstance(leaf, _ARRAYS) and jax.numpy.issubdtype(leaf.dtype, np.inexact)
 
 
 def _with_statics(tree: Any, numbers: tuple[type, ...] = (int, float, complex)) -> Any:

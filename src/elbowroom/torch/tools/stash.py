@@ -44,7 +44,7 @@ class Stash:
         self, storage: torch.UntypedStorage, nbytes: int, start: int, end: int, place: int
     ) -> None:
         if storage.nbytes() < end:
-            storage.resize_(nbytes)  # type: ignore[no-untyped-call]
+            storage.resize_(nbytes)
         self._file.seek(place)
         for chunk in _chunks(storage, start, end):
             self._file.readinto(memoryview(self._buffer)[: len(chunk)])
