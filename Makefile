@@ -36,8 +36,9 @@ test: export OMP_WAIT_POLICY = PASSIVE
 test: engine browser
 	$(MAKE) -j2 $(if $(filter output-sync,$(.FEATURES)),--output-sync) $(SUITES)
 
+# `tests` is the longest, so the others give way to it.
 $(SUITES): $(TEST_ENV)/dev.stamp
-	$(TEST_ENV)/bin/python -m pytest $@
+	$(if $(filter tests,$@),,nice) $(TEST_ENV)/bin/python -m pytest $@
 
 engine: $(TEST_ENV)/dev.stamp
 ifneq ($(TEST_ENV),.venv)
@@ -117,6 +118,11 @@ $(BIN)/uv: | $(BIN)/python
 	tools/make_venv.sh .venv-cuda '' all $$(sed -n 's/^torch==/torch===/p' requirements-demo.txt)
 	touch $@
 
-.venv/%.stamp: requirements-%.txt requirements-demo.txt pyproject.toml | $(BIN)/python
+# pip, since its settings may name a CPU build of torch. uv is far quicker for the rest.
+.venv/demo.stamp: requirements-demo.txt pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile -r $< -e .
+	touch $@
+
+.venv/dev.stamp: requirements-dev.txt .venv/demo.stamp | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python -r $<
 	touch $@

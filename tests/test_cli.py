@@ -105,6 +105,7 @@ def test_an_unchanged_script_stays_under_the_budget_with_the_same_weights(python
     assert re.search(r"[1-9][\d,]* evictions", done.stderr)
 
 
+@pytest.mark.long
 def test_offload_holds_the_resident_size_where_nothing_can_be_recomputed(python, folder):
     source = """
         import torch
@@ -125,6 +126,7 @@ def test_offload_holds_the_resident_size_where_nothing_can_be_recomputed(python,
     assert "other threads" not in done.stderr
 
 
+@pytest.mark.long
 def test_the_script_sets_up_its_environment_before_torch_loads_and_can_spawn(python):
     source = """
         import multiprocessing, os, sys

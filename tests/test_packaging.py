@@ -54,6 +54,7 @@ def test_the_wheel_is_whole_and_runs_outside_the_checkout(tmp_path, python):
     )
 
 
+@pytest.mark.long
 def test_a_platform_wheel_compiles_only_for_another_torch(tmp_path, python, empty_cache):
     project = tmp_path / "project"
     for name in ("src", "tools"):

@@ -43,6 +43,7 @@ def test_a_scan_in_a_scan():
 
 
 @pytest.mark.parametrize("flag", [True, False])
+@pytest.mark.long
 def test_the_branches_of_a_cond(flag):
     def loss(params, x, flag):
         return jax.lax.cond(flag, stack_loss, lambda one, x: scanned(one[:6], x), params, x)
@@ -121,6 +122,7 @@ def test_dropout_masks_are_the_same_in_backward(generator):
     gradient_holds(0.5, loss, PARAMS[:8], X, jax.random.key(0, impl=generator))
 
 
+@pytest.mark.long
 def test_maxima_and_routing_find_their_elements_again():
     def loss(params, x):
         for weight in params:
@@ -167,6 +169,7 @@ def test_a_long_scan_that_writes_a_reference_does_so_once_a_step():
     assert gradient_holds(0.1, loss, PARAMS, X, has_aux=True)(PARAMS, X)[0][1] == 49
 
 
+@pytest.mark.long
 def test_sums_over_segments_are_recomputed():
     def body(x, weight):
         return jnp.sin(jax.ops.segment_sum(x @ weight, jnp.arange(len(x)) // 2, len(x))) + x / 2
@@ -224,6 +227,7 @@ def test_gradients_for_each_example():
     holds(0.5, lambda grad: jax.vmap(grad(stack_loss), (None, 0)), PARAMS, X.reshape(2, -1, 16))
 
 
+@pytest.mark.long
 def test_two_gradients_in_one_step():
     def make(grad):
         def step(first, second, x):

@@ -62,6 +62,7 @@ def test_nnx_through_split_and_merge():
     gradient_holds(0.5, loss, params, rest, X, has_aux=True)
 
 
+@pytest.mark.long
 def test_equinox_through_partition():
     params, static = eqx.partition(eqx.nn.MLP(16, 1, 32, 10, jax.nn.silu, key=KEY), eqx.is_array)
 
@@ -116,7 +117,8 @@ def test_sharded_weights_and_given_shardings():
     assert fitted(PARAMS, X)[1][0].sharding == rows
 
 
-@pytest.mark.parametrize("loss", [pytest.param(stack_loss, marks=pytest.mark.long), scanned])
+@pytest.mark.parametrize("loss", [stack_loss, scanned])
+@pytest.mark.long
 def test_a_gradient_inside_shard_map(loss):
     mesh = mesh_of(AxisType.Auto)
 
@@ -131,11 +133,12 @@ def test_a_gradient_inside_shard_map(loss):
 @pytest.mark.parametrize(
     ("loss", "kind", "check_vma"),
     [
-        pytest.param(stack_loss, AxisType.Auto, False, marks=pytest.mark.long),
+        (stack_loss, AxisType.Auto, False),
         (stack_loss, AxisType.Explicit, True),
         (scanned, AxisType.Auto, True),
     ],
 )
+@pytest.mark.long
 def test_a_shard_map_inside_the_loss(loss, kind, check_vma):
     specs = {"in_specs": PartitionSpec("data"), "out_specs": PartitionSpec()}
 
@@ -148,6 +151,7 @@ def test_a_shard_map_inside_the_loss(loss, kind, check_vma):
         gradient_holds(0.5, sharded_weights, *spread(mesh, ["data"]))
 
 
+@pytest.mark.long
 def test_a_shard_map_in_each_layer_that_is_given_one_array_in_two_ways():
     mesh, rows, whole = mesh_of(AxisType.Auto), PartitionSpec("data"), PartitionSpec()
 

@@ -45,7 +45,7 @@ def more_flops(name, extra):
     [
         pytest.param("transformer", marks=pytest.mark.long),
         pytest.param("scanned_transformer", marks=pytest.mark.long),
-        "convnet",
+        pytest.param("convnet", marks=pytest.mark.long),
         "recurrent",
     ],
 )

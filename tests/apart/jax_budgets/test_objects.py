@@ -33,7 +33,9 @@ def state_of(*objects):
     return jax.tree.leaves(nnx.state(objects))
 
 
-@pytest.mark.parametrize("options", [{}, {"donate_argnums": (0, 1)}])
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"donate_argnums": (0, 1)}, marks=pytest.mark.long)]
+)
 def test_an_nnx_step_trains_as_under_its_own_jit(options):
     def run(jit, grad):
         @jit

@@ -280,6 +280,7 @@ def test_what_counts_as_steady(changes, leaks):
     assert steady(["-0+".index(sign) - 1 for sign in changes]) is leaks
 
 
+@pytest.mark.long
 def test_memory_that_malloc_keeps_is_told_apart_and_released(python):
     python(
         """
@@ -367,6 +368,7 @@ def test_a_checkpointed_graph_is_one_leak(subtle):
     assert set(by_path(subtle)) == {"slots", "running", "recent", "checkpointed"}
 
 
+@pytest.mark.long
 def test_memory_that_only_moves_is_no_leak():
     whole = np.ones((8, 256), np.float32)
     waiting, done, rows = [floats(1) for _ in range(8)], [], []
