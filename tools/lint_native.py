@@ -1,4 +1,4 @@
-"""Runs clang-tidy, with the compiler's warnings, on the engine's units, or on those that are named."""
+"""Runs clang-tidy and the compiler's warnings on the engine's units, or on those that are named."""
 
 import subprocess
 import sys

@@ -30,9 +30,10 @@ bool Ceiling::spares(Bytes nbytes) {
 }
 
 std::optional<Breach> Ceiling::overshoot() {
+  if (over_) gauge->settle(size);
   const Bytes high = std::exchange(gauge->high, 0);
   peak = std::max(peak, high);
-  if (high <= size && !over_) return {};
+  if (!promises_ || (high <= size && !over_)) return {};
   // The high-water mark can still show an excess that has been reported, and has gone since.
   const bool reported = std::exchange(over_, gauge->level() > size);
   if (high <= size || (reported && !over_)) return {};
@@ -65,11 +66,8 @@ Bytes Ceiling::squeeze(Bytes under, Request request, const Evict& evict) {
 Capacity::Capacity(std::shared_ptr<Gauge> measure, std::function<Bytes()> read)
     : Ceiling(std::move(measure), read()),
       read_(std::move(read)),
-      read_at_(std::chrono::steady_clock::now()) {}
-
-std::optional<Breach> Capacity::overshoot() {
-  Ceiling::overshoot();
-  return {};
+      read_at_(std::chrono::steady_clock::now()) {
+  promises_ = false;
 }
 
 Bytes Capacity::squeeze(Bytes /*under*/, Request request, const Evict& evict) {
@@ -84,7 +82,9 @@ void Capacity::refresh() {
 }
 
 Threshold::Threshold(std::shared_ptr<Gauge> measure, Bytes most, std::function<void()> warn)
-    : Ceiling(std::move(measure), most), warn_(std::move(warn)) {}
+    : Ceiling(std::move(measure), most), warn_(std::move(warn)) {
+  promises_ = false;
+}
 
 std::optional<Breach> Threshold::admit(Request request, const Evict& evict) {
   const Bytes under = size + grace_;
@@ -92,11 +92,6 @@ std::optional<Breach> Threshold::admit(Request request, const Evict& evict) {
     const Bytes over = squeeze(under, request, evict) + request.nbytes - under;
     if (over > 0) give_way(over + wanted(request), request.nbytes);
   }
-  return {};
-}
-
-std::optional<Breach> Threshold::overshoot() {
-  Ceiling::overshoot();
   return {};
 }
 

@@ -108,7 +108,8 @@ class Ceiling {
   Bytes wanted(Request request) const;
   virtual Bytes squeeze(Bytes under, Request request, const Evict& evict);
 
-  Bytes room_;  // what is left for the block's tensors, as last seen
+  Bytes room_;            // what is left for the block's tensors, as last seen
+  bool promises_ = true;  // if not, an overshoot is only noted
 
  private:
   Bytes with_stride(Request request) const;
@@ -123,7 +124,6 @@ class Ceiling {
 class Capacity final : public Ceiling {
  public:
   Capacity(std::shared_ptr<Gauge> measure, std::function<Bytes()> read);
-  std::optional<Breach> overshoot() override;
   void new_step() override { refresh(); }
 
  private:
@@ -142,7 +142,6 @@ class Threshold final : public Ceiling {
   std::optional<Breach> admit(Request request, const Evict& evict) override;
   bool fits(Bytes /*nbytes*/) override { return true; }
   bool spares(Bytes nbytes) override { return !size || Ceiling::spares(nbytes); }
-  std::optional<Breach> overshoot() override;
   void new_step() override;
   void thrashing(Bytes need) override;
   void move(Bytes most);
