@@ -12,7 +12,6 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from elbowroom.core.objects import thawed
 from elbowroom.torch import private
 from elbowroom.torch.tools.state import everything, generators, snapshot
 
@@ -35,7 +34,12 @@ class Start:
                 yield
             finally:
                 self.rewind(gradients=True)
-                self._weights = []
+
+    def weight_bytes(self, device: torch.device) -> int:
+        """Of all the parameters in the process that were on this device."""
+        with private.no_torch_function():
+            found = [one for one in self._weights if isinstance(one, Parameter)]
+            return sum([one.numel() * one.itemsize for one in found if one.device == device])
 
     def rewind(self, gradients: bool) -> None:
         for put, state in self._generators:
@@ -68,11 +72,3 @@ def optimizers_kept_whole() -> Iterator[None]:
         raise
     finally:
         hook.remove()
-
-
-def weight_bytes(device: torch.device) -> int:
-    """Of all the parameters in the process that are on this device."""
-    with thawed(), private.no_torch_function():
-        return sum(
-            [one.numel() * one.itemsize for one in everything(Parameter) if one.device == device]
-        )

@@ -22,7 +22,7 @@ from elbowroom.torch.blocks import Block
 from elbowroom.torch.ceilings import TENSOR_BYTES, Ceiling
 from elbowroom.torch.engine import native
 from elbowroom.torch.refusals import Breach, OutOfBudget
-from elbowroom.torch.tools.rewinding import Start, optimizers_kept_whole, weight_bytes
+from elbowroom.torch.tools.rewinding import Start, optimizers_kept_whole
 
 MakeStep = Callable[[int], Callable[[], object]]
 
@@ -108,7 +108,7 @@ class Trials:
             text if "out of memory" in text else f"The process ran out of memory. {text}",
         ]
         if self._settings.extra is None:
-            weights = weight_bytes(self._device or targets.CPU)
+            weights = self._start.weight_bytes(self._device or targets.CPU)
             lines.append(
                 f"{format_size(self._held)} was held before the batch was made, of which "
                 f"{format_size(weights)} is parameters."
