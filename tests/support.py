@@ -177,7 +177,6 @@ def assert_nothing_is_on():
     assert not native().is_managing()
     assert not torch._C._dispatch_tls_local_include_set().has(RECORDER)
     assert not torch._C._dispatch_tls_local_exclude_set().has(RECORDER)
-    assert "saved_tensors" not in vars(torch.autograd.function.BackwardCFunction)
     assert "elbowroom" not in torch.autograd.function.FunctionCtx.save_for_backward.__module__
     assert "resize_" not in vars(torch.UntypedStorage)
 

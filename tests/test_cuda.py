@@ -1,14 +1,16 @@
 """What is particular to CUDA. apart/caching_allocator has the allocator's logic, with no card."""
 
 import ctypes
+from contextlib import nullcontext
 
 import pytest
 import torch
 from fake_card import MIB, compiled
-from support import ACTIVATION, Tower, check, needs_cuda, train
+from support import ACTIVATION, Tower, assert_identical, check, needs_cuda, observe, storm, train
 from torch import nn
 
 import elbowroom as er
+from elbowroom.torch.private import backend_only
 
 ROWS = 1 << 18
 
@@ -48,6 +50,25 @@ def test_an_allocator_that_cannot_be_followed_is_refused_on_entry(
     assert isinstance(caught.value, er.Error)
     train(Tower(), fit := er.budget(extra=12 * ACTIVATION, device="cpu"))
     assert fit.report.evictions > 0
+
+
+@pytest.mark.parametrize(
+    ("call", "answer", "cause"),
+    [
+        ("torch.cuda.is_current_stream_capturing", True, "while a CUDA graph is captured"),
+        ("elbowroom.torch.private.is_caching", False, r"caching_allocator_enable\(False\)"),
+    ],
+)
+def test_so_is_a_capture_or_an_allocator_that_is_off(
+    call, answer, cause, beside_a_card, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
+    monkeypatch.setattr("elbowroom.torch.private.is_caching", lambda: True)
+    monkeypatch.setattr(call, lambda: answer)
+    with pytest.raises(ValueError, match=cause), er.budget("1GB"):
+        pytest.fail("the block ran")
 
 
 @pytest.mark.long
@@ -165,3 +186,107 @@ def test_work_on_a_side_stream_is_kept():
         return out
 
     check(lambda: Tower(middle, rows=ROWS), share=0.8, device="cuda")
+
+
+@needs_cuda
+def test_a_replayed_dropout_does_not_reseed_that_of_a_recurrent_layer():
+    class Recurrent(Tower):
+        def __init__(self):
+            super().__init__(nn.Dropout(0.1), rows=ROWS)
+            self.lstm = nn.LSTM(32, 32, 2, dropout=0.5)
+
+        def forward(self):
+            return super().forward() + self.lstm(self.x[:64].view(8, 8, 32))[0].sum()
+
+    check(Recurrent, lambda model, scope: [train(model, scope) for _ in range(3)], device="cuda")
+
+
+@needs_cuda
+def test_a_capture_inside_a_block_is_left_alone():
+    def step(model, scope):
+        graph, x = torch.cuda.CUDAGraph(), torch.ones(32, device="cuda")
+        with scope:
+            loss = model()
+            with torch.cuda.graph(graph):
+                scale = nn.functional.dropout(x.sin()).sum()
+            graph.replay()
+            (loss * scale).backward()
+
+    def build():
+        return Tower(nn.Dropout(0.1), rows=ROWS)
+
+    ours = observe(build, step, storm(fit := er.budget(extra="1TB")), "cuda")[1]
+    assert_identical(ours, observe(build, step, nullcontext(), "cuda")[1])
+    assert fit.report.evictions > 0
+
+
+@needs_cuda
+def test_a_graph_that_overwrites_its_outputs_under_an_evicted_tensor_is_noticed():
+    x = torch.randn(1024, 32, device="cuda")
+    graphed = torch.cuda.make_graphed_callables(nn.Linear(32, 32).cuda(), (x.clone(),))
+    with storm(er.budget(extra="1TB", device="cuda")) as fit:
+        (graphed(x) + 1).sin().sum().backward()
+        loss = (graphed(x) + 1).sin().sum()
+        graphed(-x)
+        with pytest.raises(er.CannotRecompute, match="CUDA graph"):
+            loss.backward()
+    assert fit.report.recomputed_ops > 0
+
+
+@needs_cuda
+def test_blocks_compiled_to_reduce_overhead():
+    middle = torch.compile(lambda h: h.sin() * 2, mode="reduce-overhead")
+
+    def step(model, scope):
+        torch.compiler.cudagraph_mark_step_begin()
+        return train(model, scope)
+
+    def build():
+        return Tower(middle, depth=6, rows=ROWS)
+
+    plain, fit = observe(build, step, nullcontext(), "cuda")[1], er.budget(extra="1TB")
+    for _ in range(4):  # a warm-up, a capture and replays
+        assert_identical(observe(build, step, storm(fit), "cuda")[1], plain)
+        assert fit.report.evictions > 0
+
+
+@needs_cuda
+def test_what_a_raw_kernel_fills_on_a_side_stream_is_offloaded_only_after_that(instant_tier):
+    side = torch.cuda.Stream()
+
+    class Late(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            kept = torch.empty_like(x)
+            ctx.save_for_backward(kept)
+            kept.data_ptr()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side), backend_only():
+                torch.cuda._sleep(1 << 24)
+                kept.fill_(0.5)
+            return x * 0.5
+
+        @staticmethod
+        def backward(ctx, gradient):
+            torch.cuda.current_stream().wait_stream(side)
+            return gradient * ctx.saved_tensors[0]
+
+    report = check(lambda: Tower(Late.apply, rows=ROWS), share=0.3, device="cuda", offload="host")
+    assert report.offloaded_bytes > 0
+
+
+@needs_cuda
+@pytest.mark.parametrize("benchmark", [False, True])
+def test_convolutions_give_the_plain_result(benchmark, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", benchmark)
+    kernel = torch.full((4, 4, 3, 3), 0.02, device="cuda")
+
+    def blur(h):
+        return nn.functional.conv2d(h.view(-1, 4, 32, 32), kernel, padding=1).view_as(h).sin()
+
+    def build():
+        return Tower(blur, rows=ROWS)
+
+    plain, fit = observe(build, train, nullcontext(), "cuda")[1], er.budget(extra="1TB")
+    assert_identical(observe(build, train, storm(fit), "cuda")[1], plain)
+    assert fit.report.recomputed_ops > 0

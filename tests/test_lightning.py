@@ -197,13 +197,30 @@ def test_a_ready_budget():
     assert callback.report is fit.report
 
 
-def test_validation_and_checkpoints_are_outside_the_block():
+def test_validation_and_checkpoints_are_outside_extra():
     def validated(callbacks):
         saver = pl.callbacks.ModelCheckpoint(f"with{len(callbacks)}", every_n_train_steps=1)
         return make([*callbacks, saver], Validated, val_check_interval=2, enable_checkpointing=True)
 
     _, model = check(validated, validation=batches(1))
     assert model.seen == {("train", 1), ("validation", 0), ("save", 0)}
+
+
+def test_a_limit_covers_validation_testing_and_prediction():
+    class Inferring(Validated):
+        def test_step(self, batch, batch_idx):
+            self.note("test")
+
+        def predict_step(self, batch, batch_idx):
+            self.note("predict")
+            return batch
+
+    trainer, model = make([BudgetCallback("4TB")], Inferring)
+    trainer.fit(model, batches(1), batches(1))
+    for run in (trainer.validate, trainer.test, trainer.predict):
+        run(model, batches(1))
+    assert model.seen == {("train", 1), ("validation", 1), ("test", 1), ("predict", 1)}
+    assert "run" not in vars(trainer.predict_loop) | vars(trainer.fit_loop.epoch_loop.val_loop)
 
 
 def test_a_checkpoint_resumes_with_or_without_the_callback(tmp_path):

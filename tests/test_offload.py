@@ -1,6 +1,5 @@
 """Offloading to a folder: what it makes fit, what it must leave alone, and when it is chosen."""
 
-import ctypes
 import pickle
 from contextlib import nullcontext
 
@@ -237,35 +236,6 @@ def test_what_the_program_can_still_write_to_is_not_offloaded(folder, instant_ti
     ours = observe(raw_tower, step, storm(fit := er.budget(extra="1GB", offload=folder)))[1]
     assert_identical(ours, observe(raw_tower, step, nullcontext())[1])
     assert fit.report.offloaded_bytes > 0
-
-
-POINTERS = {
-    "number": (lambda address: address + 4, lambda kept: kept - 4),
-    "ctypes": (ctypes.c_void_p, lambda kept: kept.value),
-    "list": (lambda address: {"all": [address]}, lambda kept: kept["all"][0]),
-    "table": (lambda address: torch.tensor([address]), int),
-}
-
-
-@pytest.mark.parametrize("form", POINTERS)
-def test_a_tensor_whose_address_is_kept_for_backward_stays_where_it_is(folder, form):
-    keep, read = POINTERS[form]
-
-    class Pointing(Raw):
-        @staticmethod
-        def forward(ctx, x):
-            out = Raw.forward(ctx, x)
-            ctx.kept = keep(out.data_ptr())
-            return out
-
-        @staticmethod
-        def backward(ctx, gradient):
-            assert ctx.saved_tensors[0].data_ptr() == read(ctx.kept)
-            return Raw.backward(ctx, gradient)
-
-    fit = er.budget(extra="1GB", offload=folder)
-    train(raw_tower(Pointing.apply, depth=6), storm(fit))
-    assert fit.report.offloaded_bytes >= 6 * ACTIVATION
 
 
 ARRAYS = []

@@ -19,7 +19,7 @@ from support import (
 from torch import nn
 
 import elbowroom as er
-from elbowroom.torch import offload
+from elbowroom.torch import offload, streams
 from elbowroom.torch.offload import pinned
 from elbowroom.torch.offload.disk import Disk
 
@@ -99,6 +99,13 @@ def card(monkeypatch):
         offload, "tier_for", lambda settings, _: pinned.Pinned(CPU, settings.offload_limit)
     )
     return card
+
+
+def test_a_copy_out_waits_for_the_streams_that_the_program_has_entered(card, instant_tier):
+    streams.note(side := Stream(card))
+    train(raw_tower(), er.budget(extra=RAW_ROOM, offload="host"))
+    assert any([entry[0] == "wait" and entry[2] is side for entry in card.log])
+    streams._entered.clear()
 
 
 @pytest.mark.parametrize("build", [raw_tower, Tower])

@@ -9,7 +9,9 @@ import os
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from operator import setitem
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, seed, settings
@@ -41,6 +43,21 @@ class RawKernel(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return gradient * ctx.saved_tensors[0], None
+
+
+class KeptAddress(torch.autograd.Function):
+    """Its gradient is another if what it saved has moved."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        ctx.launch = SimpleNamespace(x=np.uint64(torch._C._data_address(x)))
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        return gradient * x.cos() * int(ctx.launch.x == torch._C._data_address(x))
 
 
 @torch.library.custom_op("tests::halve", mutates_args=["x"])
@@ -75,6 +92,30 @@ def write_retained_views(world, a, b):
     for view in world.views:
         view[0] = 0.25
     return a
+
+
+def write_old_view(world, a, b):
+    world.old_views["bias"] *= -1
+    return a
+
+
+def write_old_view_and_undo(world, a, b):
+    world.old_views["series"] *= -1
+    out = (world.series[:, 1] + a).sin()
+    world.old_views["series"] *= -1
+    return out
+
+
+def shuffle_old_view(world, a, b):
+    view = world.old_views["batch"]
+    view[:] = view[[*range(1, N), 0]]
+    return a
+
+
+def step_optimizer(world, a, b):
+    world.spare.grad = a.detach().float().contiguous()
+    world.optimizer.step()
+    return (a + world.spare).sin()
 
 
 def set_slice(world, a, b):
@@ -161,12 +202,15 @@ OPERATIONS = {
     )[2],
     "custom operator": lambda w, a, b: (halve(a.data), a)[1],
     "raw kernel": lambda w, a, b: RawKernel.apply(a, torch.zeros(N, N)),
+    "kept address": lambda w, a, b: KeptAddress.apply(a + 1),
+    "slice of a series": lambda w, a, b: (w.series[:, 1] + a).sin(),
     "raw read": lambda w, a, b: (a.data_ptr(), w.weight.data_ptr(), a)[2],
     **{
         function.__name__: function
         for function in (
             *(raw_write, retained_view, write_retained_views, set_slice, assign_data, chunks),
-            *(free_and_refill, slope, early_backward, step_weights),
+            *(free_and_refill, slope, early_backward, step_weights, step_optimizer),
+            *(write_old_view, write_old_view_and_undo, shuffle_old_view),
         )
     },
     "hook": lambda w, a, b: (a.register_hook(lambda gradient: gradient * 2), a)[1],
@@ -190,7 +234,9 @@ OPERATIONS = {
     "default dtype": under(lambda: setting(torch.set_default_dtype, torch.float64, torch.float32)),
     "precision": under(lambda: setting(torch.set_float32_matmul_precision, "medium", "highest")),
 }
-UNSEEN_WRITES = {"raw_write", "write_retained_views"}
+OLD_VIEWS = {name for name in OPERATIONS if "old_view" in name}
+"""No flag shows their writes, so a step that has evicted what depends on one has to stop."""
+UNSEEN_WRITES = {"raw_write", "write_retained_views", *OLD_VIEWS}
 ANNOUNCED = {"add_", "relu_", "set_slice"}
 COMMON = ["sin", "tanh", "mul", "linear", "add"]
 
@@ -209,7 +255,7 @@ TAME = st.sampled_from(COMMON) | st.sampled_from(
         "update and read",
     ]
 )
-SILENT = st.sampled_from(["raw_write", "retained_view", "write_retained_views", "raw read", "hook"])
+SILENT = st.sampled_from([*sorted(UNSEEN_WRITES), "retained_view", "raw read", "hook"])
 REPEATED = st.lists(st.tuples(TAME, REGISTER, REGISTER, REGISTER), min_size=8, max_size=24)
 EDIT = st.tuples(
     st.integers(0, 24), st.booleans(), st.tuples(SILENT | NAME, REGISTER, REGISTER, REGISTER)
@@ -224,7 +270,10 @@ class World:
         self.batch, self.mean, self.variance = torch.randn(N, N), torch.zeros(N), torch.ones(N)
         self.foreign = foreign(torch.randn(N, N))
         self.generator, self.views = torch.Generator(device_type()).manual_seed(1), []
-        self.branches = []
+        self.branches, self.series = [], torch.randn(N, 5, N)
+        self.old_views = {one: dlpack_view(vars(self)[one]) for one in ("bias", "batch", "series")}
+        self.spare = torch.nn.Parameter(torch.ones(N, N))
+        self.optimizer = torch.optim.RMSprop([self.spare], foreach=True)
 
 
 def attempt(function, errors):
@@ -265,7 +314,7 @@ def execute(program, ending, scope):
     if ending not in INSIDE:
         with scope() if ending == "in another block" else nullcontext():
             backward()
-    state = [world.weight, world.bias, world.batch, world.mean, world.variance]
+    state = [world.weight, world.bias, world.batch, world.mean, world.variance, world.spare]
     seen = {"loss": loss, "state": state, "gradients": [world.weight.grad, world.bias.grad]}
     seen["generators"] = random_state(), world.generator.get_state()
     return bits(seen) | {"registers": registers, "errors": errors}, report
@@ -311,7 +360,7 @@ def test_programs(offload):
                 ours, report = execute(program, ending, scope)
         except er.CannotRecompute:
             assert UNSEEN_WRITES & {name for name, *_ in program}
-            tally["stopped"] += 1
+            tally["stopped"] += OLD_VIEWS.isdisjoint(name for name, *_ in program)
             return
         assert [part for part in plain if ours[part] != plain[part]] == []
         tally["evicted"] += report.evictions > 0
@@ -362,7 +411,7 @@ def test_programs_on_warmed_budgets(offload):
             tally["refused"] += 1
         except er.CannotRecompute:
             assert UNSEEN_WRITES & {name for name, *_ in program + changed}
-            tally["stopped"] += 1
+            tally["stopped"] += OLD_VIEWS.isdisjoint(name for name, *_ in program + changed)
 
     run()
     print(tally)

@@ -74,6 +74,44 @@ def test_a_fork_in_a_block_leaves_both_processes_working():
     assert printed.split() == ["0", "True", "True"]
 
 
+def test_a_forked_child_gets_an_evicted_value_and_an_error_for_an_offloaded_one(folder):
+    printed = run(f"""
+        from elbowroom.torch.offload import disk
+        from support import RAW_ROOM, raw_tower
+
+        def in_child(function):
+            if not (child := os.fork()):
+                torch.set_num_threads(1)
+                try:
+                    print(function(), flush=True)
+                except er.CannotRecompute as error:
+                    print("forked" in str(error), flush=True)
+                os._exit(0)
+            os.waitpid(child, 0)
+
+        def saved(loss):
+            node, total = loss.grad_fn, 0
+            while node:  # autograd itself may refuse to run after a fork
+                names = [name for name in dir(node) if name in ("_saved_result", "saved_tensors")]
+                total += sum([getattr(node, name)[0].sum().item() for name in names])
+                node = node.next_functions[-2:][0][0] if node.next_functions else None
+            return total
+
+        expected = saved(model())
+        with fit:
+            loss = model()
+            in_child(lambda: saved(loss) == expected)
+        print(fit.report.evictions > 0, flush=True)
+
+        with er.budget(extra=RAW_ROOM, offload={str(folder)!r}):
+            loss = raw_tower()()
+            in_child(lambda: saved(loss))
+            unserved = disk.Transfer(torch.ones(1).untyped_storage(), 0, writes=False)
+            in_child(lambda: "forked" in unserved.wait())
+    """)
+    assert printed.split() == ["True"] * 4
+
+
 def test_graphs_outlive_their_budget_their_thread_and_the_interpreter():
     printed = run("""
         def forward():

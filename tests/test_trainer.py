@@ -228,7 +228,7 @@ def test_an_exception_leaves_nothing_on_and_the_budget_in_place(make, error):
     assert fit.report.evictions > 0
 
 
-def test_evaluation_saving_and_the_optimizer_run_outside_the_block(make):
+def test_evaluation_saving_and_the_optimizer_are_outside_extra(make):
     class Outside(TrainerCallback):
         def on_save(self, *_, **__):
             seen.append(len(open_blocks()))
@@ -245,6 +245,31 @@ def test_evaluation_saving_and_the_optimizer_run_outside_the_block(make):
     assert fit.report.evictions > 0
     assert ours.seen == {("train", 1), ("eval", 0)}
     assert seen == [0] * 4
+
+
+def test_a_limit_covers_the_optimizer_evaluation_prediction_and_generation(make):
+    class Noting(torch.optim.SGD):
+        def step(self, closure=None):
+            seen.add(("optimizer", len(open_blocks())))
+
+    seen = set()
+    trainer = make(t5, Seq2SeqTrainer, eval_strategy="steps", predict_with_generate=True)
+    trainer.optimizer = Noting(trainer.model.parameters())
+    trainer.model.lm_head.register_forward_hook(
+        lambda head, *_: seen.add((head.training, len(open_blocks())))
+    )
+    fit = apply_budget(trainer, "4TB")
+    trainer.train()
+    report = fit.report
+    trainer.predict(trainer.eval_dataset, max_length=4)
+    assert seen == {(True, 1), (False, 1), ("optimizer", 1)}
+    assert fit.report is report
+
+    apply_budget(trainer, "1MB")
+    with pytest.raises(er.BudgetExceeded):
+        trainer.evaluate()
+    apply_budget(trainer, extra=1)
+    assert not {"evaluate", "predict"} & set(vars(trainer))
 
 
 def test_checkpoints_are_the_same_and_resume_with_or_without_a_budget(make):
@@ -315,9 +340,9 @@ def test_a_limit_holds_the_process_and_counts_the_optimizer_state(python):
         try:
             ours.train()
         except er.BudgetExceeded:
-            assert ours.state.global_step == 1
+            assert ours.state.global_step == 0
         else:
-            raise AssertionError("the optimizer's state was not counted")
+            raise AssertionError("the optimizer's step was not counted")
         """
     )
 

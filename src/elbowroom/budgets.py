@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, ParamSpec, Self, TypeVar
@@ -74,6 +75,11 @@ class Budget:
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
         return decorate(function, self, "a budget")
 
+    def _for_inference(self) -> Budget | None:
+        """The same limit with a report of its own. `extra` is for a training step alone."""
+        settings = replace(self._settings, detail=False)
+        return Budget(settings) if settings.extra is None else None
+
     def __repr__(self) -> str:
         return f"Budget({self._settings})"
 
@@ -129,6 +135,9 @@ def budget(
         from elbowroom.torch.targets import device_name
 
         settings.device = device_name(device)
+    if sys.modules.get("torch") is not None and not disabled():
+        with suppress(MissingFramework):
+            _watch_optimizers()  # the first block may be in the closure of a step
     fit = Budget(settings)
     fit.detail = detail
     return fit
@@ -157,10 +166,17 @@ def open_block(
     """Start to manage this thread. None if budgets are switched off."""
     if disabled() and not _is_open(owner):  # its exit would be taken for the outer block's
         return None
-    require_torch()
+    _watch_optimizers()
     from elbowroom.torch.blocks import Block
 
     return Block(settings, owner, on_close).open()
+
+
+def _watch_optimizers() -> None:
+    require_torch()
+    from elbowroom.torch import optimizers
+
+    optimizers.watch()
 
 
 def _is_open(owner: int) -> bool:

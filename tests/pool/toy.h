@@ -262,7 +262,7 @@ class Toy final : public Backend {
     }
   }
 
-  void check(Value& /*value*/) override {}
+  void check(Value& /*value*/, bool /*going*/) override {}
   void vouch(Value& /*value*/) override {}
   bool isolate(Value& value) override { return toy_value(value).storage.use_count() == 1; }
   void keep_copy(Value& value) override {

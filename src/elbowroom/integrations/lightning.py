@@ -47,6 +47,7 @@ else:
 class BudgetCallback(Callback):
     """Runs each training batch under a budget: `training_step`, backward and the optimizer step.
 
+    A `limit` also covers validation, testing and prediction.
     It serves both `lightning.pytorch` and `pytorch_lightning`, and adds nothing to checkpoints.
 
     Args:
@@ -74,17 +75,16 @@ class BudgetCallback(Callback):
         return self.budget.report
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit":
-            return
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if any([isinstance(other, BudgetCallback) and other is not self for other in callbacks]):
             raise BadValue("this Trainer has more than one BudgetCallback: keep one.")
         for loop in _batch_loops(trainer):
-            wrap(loop, "run", self.budget)
+            wrap(loop, self.budget, training=("run",))
+        for loop in _inference_loops(trainer):
+            wrap(loop, self.budget, inference=("run",))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit":
-            _restore(trainer)
+        _restore(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -101,6 +101,11 @@ def _batch_loops(trainer: Trainer) -> tuple[object, object]:
     return epoch.automatic_optimization, epoch.manual_optimization
 
 
+def _inference_loops(trainer: Trainer) -> tuple[object, ...]:
+    during_fit = trainer.fit_loop.epoch_loop.val_loop
+    return during_fit, trainer.validate_loop, trainer.test_loop, trainer.predict_loop
+
+
 def _restore(trainer: Trainer) -> None:
-    for loop in _batch_loops(trainer):
+    for loop in (*_batch_loops(trainer), *_inference_loops(trainer)):
         unwrap(loop)

@@ -19,8 +19,10 @@ from elbowroom.core.sizes import Size
 if TYPE_CHECKING:
     import torch
 
-_LATEST = "_elbowroom_step"
-"""The attribute by which an object's wrapper is found, even beneath other people's wrappers."""
+Names = tuple[str, ...]
+
+_LATEST = "_elbowroom_steps"
+"""The attribute by which an object's wrappers are found, even beneath other people's."""
 
 
 def as_budget(
@@ -74,21 +76,25 @@ class BudgetedStep:
         vars(self).update(state, owner=ref(state["owner"]))
 
 
-def wrap(owner: object, name: str, fit: Budget) -> None:
-    """Run the method under `fit`, instead of any budget that an earlier call gave the owner."""
+def wrap(owner: object, fit: Budget, training: Names = (), inference: Names = ()) -> None:
+    """Run these methods under `fit`, instead of any budget that an earlier call gave the owner.
+
+    Inference is under its limit, if it has one, and leaves its report alone.
+    """
     unwrap(owner)
-    vars(owner)[name] = vars(owner)[_LATEST] = BudgetedStep(owner, name, fit)
+    fits = dict.fromkeys(training, fit)
+    if limit := fit._for_inference():
+        fits |= dict.fromkeys(inference, limit)
+    steps = {name: BudgetedStep(owner, name, one) for name, one in fits.items()}
+    vars(owner).update(steps | {_LATEST: list(steps.values())})
 
 
 def unwrap(owner: object) -> None:
     attributes = vars(owner)
-    step: BudgetedStep | None = attributes.pop(_LATEST, None)
-    if step is None:
-        return
-    step.fit = None  # if it has been wrapped in turn, it cannot be taken out
-    name, shadowed = step.name, step.shadowed
-    if attributes.get(name) is not step:
-        return
-    del attributes[name]
-    if shadowed is not None:
-        attributes[name] = shadowed
+    for step in attributes.pop(_LATEST, ()):
+        step.fit = None  # if it has been wrapped in turn, it cannot be taken out
+        if attributes.get(step.name) is not step:
+            continue
+        del attributes[step.name]
+        if step.shadowed is not None:
+            attributes[step.name] = step.shadowed

@@ -29,9 +29,8 @@ def apply_budget(
 ) -> Budget:
     """Run each `training_step` of `trainer` under a budget, and return the budget.
 
-    A block is the forward and backward of one micro-batch. The optimizer step is outside it: there
-    is nothing to evict then, and after a refusal `auto_find_batch_size` would go on from
-    half-updated weights. The optimizer's state counts towards `limit` from the next block on.
+    A block is the forward and backward of one micro-batch. A `limit` also covers the
+    optimizer's step, and `evaluate` and `predict` with their generation.
 
     A second call replaces the first one's budget.
 
@@ -62,5 +61,5 @@ def apply_budget(
             "budget does not manage. Start it with torchrun, or show it one GPU with "
             "CUDA_VISIBLE_DEVICES."
         )
-    wrap(trainer, "training_step", fit)
+    wrap(trainer, fit, training=("training_step",), inference=("evaluate", "predict"))
     return fit

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, finalize
 
 import torch
@@ -34,6 +36,15 @@ class _Learnt:
     plans: Any
     tier: MeasuredTier | None = None
     store: Any = None
+
+
+class Ended(NamedTuple):
+    """A block whose limit also covers the optimizer that takes its gradients."""
+
+    number: int
+    settings: Settings
+    remains: Any
+    """Holds the tensors that may be its gradients, weakly."""
 
 
 class Block:
@@ -64,7 +75,7 @@ class Block:
             self._prepare(targets.resolve(self.settings.device), certain)
             self.thread.session.open(self.owner, self.native)
             _open.append(self)
-            _sync()
+            sync()
         except BaseException:
             self.close(failed=True)
             raise
@@ -108,6 +119,7 @@ class Block:
         block.plans, block.store, block.enforced = learnt.plans, learnt.store, certain
         block.min_size, block.detail = settings.min_size, settings.detail
         block.surprise = settings.surprise
+        block.wants_remains = bool(self.owner) and settings.extra is None
         may_move = settings.device is None and device == targets.CPU
         block.connect(self._refuse, self._move if may_move else None, self._closed)
         self.native = block
@@ -126,7 +138,7 @@ class Block:
         finally:
             if self not in _open:
                 _open.append(self)
-            _sync()
+            sync()
 
     def _refuse(self, breach: Any, kept: Any, movable: int) -> BudgetExceeded:
         error, refused = refusals.refuse(
@@ -139,11 +151,14 @@ class Block:
         return error
 
     def _closed(self) -> None:
-        _sync()
+        sync()
         if self.native.failed and self.native.ran_backward:
             _drop_abandoned_nodes()
         if self.native.training:
             self.settings.surprise = self.ceilings[0].native.gauge.surprise
+        if (remains := self.native.remains) is not None:
+            settings = Settings(limit=self.settings.limit, device=str(self.device))
+            ended.append(Ended(next(_numbers), settings, remains))
         if self._on_close is not None and not sys.is_finalizing():
             self._on_close(self.report())
 
@@ -160,6 +175,8 @@ class _Sentinel:
 _local = threading.local()
 _lock = threading.RLock()
 _open: list[Block] = []
+_numbers = count(1)
+ended: deque[Ended] = deque(maxlen=16)
 _known: WeakKeyDictionary[Settings, dict[tuple[torch.device, int], _Learnt]] = WeakKeyDictionary()
 
 
@@ -183,10 +200,10 @@ def _thread() -> _Thread:
 def _thread_ended(thread: _Thread, process: int) -> None:
     if process == os.getpid() and _blocks_of(thread):
         thread.session.abandon()
-        _sync()
+        sync()
 
 
-def _sync() -> None:
+def sync() -> None:
     """Make what is process-wide suit the open blocks. The next call mends an interrupted one."""
     with _lock:
         for block in [block for block in _open if not block.is_open]:
@@ -229,6 +246,7 @@ def _after_fork() -> None:
         _open.clear()
         wrappers.switch(native(), on=False)
     cuda.forget_caps()
+    ended.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -22,6 +22,11 @@ def prepare(engine: Any, device: torch.device) -> None:
     global _proven
     if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         _require_native_allocator()
+    if is_capturing():
+        raise BadValue(
+            "a budget cannot be entered while a CUDA graph is captured, since a graph repeats its "
+            "kernels and no eviction. Enter it around the capture, or around the eager code."
+        )
     if device.type != "cuda":
         return
     torch.cuda.init()  # type: ignore[no-untyped-call]
@@ -42,12 +47,18 @@ def _require_native_allocator() -> None:
         cause = "the call to torch.cuda.memory.change_current_allocator"
     elif uncached := [name for name in _NO_CACHING if os.environ.get(name) == "1"]:
         cause = " and ".join(uncached)
+    elif torch.cuda.is_initialized() and not private.is_caching():  # type: ignore[no-untyped-call]
+        cause = "the call to torch.cuda.memory.caching_allocator_enable(False)"
     else:
         return
     raise BadValue(
         f"a budget needs PyTorch's native caching allocator on a GPU. Remove {cause}, or give the "
         'budget device="cpu" if it is for the CPU.'
     )
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
 
 
 def total(index: int) -> int:

@@ -10,7 +10,7 @@ import torch
 
 from elbowroom.core.errors import CannotBuild, CannotRecompute
 from elbowroom.native import load
-from elbowroom.torch import costs, operators, places, private, saving, selftest
+from elbowroom.torch import costs, cuda, operators, places, private, saving, selftest
 
 _lock = threading.RLock()
 _engine: Any = None
@@ -35,6 +35,8 @@ def _install(module: Any) -> None:
                     tensor=torch.Tensor,
                     parameter=torch.nn.Parameter,
                     saving=saving.how_saved,
+                    addresses=saving.kept_addresses,
+                    is_capturing=cuda.is_capturing,
                     place=places.Places(module.meet_weight).here,
                     cannot_recompute=CannotRecompute,
                     operators=operators.OPERATORS,

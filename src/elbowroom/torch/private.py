@@ -5,6 +5,7 @@ Each of these would be retired by a public equivalent; none has one today.
 
 from __future__ import annotations
 
+import ctypes
 import inspect
 import re
 import sys
@@ -112,6 +113,11 @@ def applies_function(code: CodeType | None) -> bool:
     return code is not None and code.co_qualname == "Function.apply"
 
 
+def function_of(context: Any) -> type:
+    function: type = context._forward_cls
+    return function
+
+
 def is_latest_result(tensor: Tensor) -> bool:
     """Whether its backward node is the last that this thread has made."""
     node: Any = tensor.grad_fn
@@ -148,6 +154,34 @@ def allocations(profile: Any) -> list[int]:
         if event.name() == "[memory]" and event.device_type().name == "CPU"
     ]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+# Optimizers
+
+
+def wrap_running_step(wrap: Callable[[Any], Any]) -> None:
+    """Called by a step's pre-hook: that step, and all later ones of its class, get the wrapper.
+
+    No hook runs after a step that fails, and a scheduler keeps the method that it first found. So
+    this replaces the function that PyTorch's own wrapper is about to call.
+    """
+    frame = sys._getframe(2)
+    variables = frame.f_locals
+    step = variables.get("func")
+    if step is not None and not getattr(step, "__module__", "").startswith("elbowroom."):
+        variables["func"] = wrap(step)
+        if sys.version_info < (3, 13):
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+
+
+def gatherer_of(optimizer: object) -> object:
+    """The method by which PyTorch's optimizers list a group's tensors, and make their state."""
+    return getattr(type(optimizer), "_init_group", None)
+
+
+def is_caching() -> bool:
+    """Whether CUDA's caching allocator is on. Before torch 2.12, nothing tells."""
+    return bool(getattr(_C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)())
 
 
 # For the leak tools

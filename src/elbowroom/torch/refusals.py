@@ -16,6 +16,7 @@ from elbowroom.torch.offload.base import MeasuredTier
 from elbowroom.torch.reports import Refused
 
 NO_ROOM, OVERSHOOT, ALLOCATOR, HOPELESS = range(4)
+UNANNOUNCED = " It was not allocated through PyTorch, on this thread."
 
 
 class OutOfBudget(BudgetExceeded, torch.OutOfMemoryError):
@@ -40,10 +41,7 @@ class Breach(NamedTuple):
         level = format_size(self.level)
         if self.kind == OVERSHOOT:
             over = format_size(self.level - ceiling.native.size)
-            return (
-                f"Memory reached {level}, which is {over} over {ceiling}. It was not allocated "
-                "through PyTorch, on this thread."
-            )
+            return f"Memory reached {level}, which is {over} over {ceiling}.{UNANNOUNCED}"
         if self.kind == ALLOCATOR:
             return f"The allocator found no room within {ceiling}."
         if self.kind == HOPELESS:

@@ -1,16 +1,18 @@
-"""Three events reach no hook, so their functions are wrapped while any thread has a block open."""
+"""A few events reach no hook, so their functions are wrapped while any thread has a block open."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction, FunctionCtx
 
-from elbowroom.torch import private, saving
+from elbowroom.torch import private, saving, streams
 
 _ABSENT = object()
+_SUBCLASS = "_elbowroom_context"
 _beneath: dict[int, tuple[object, object]] = {}
 """By the id of each wrapper that may still be in use: itself, and what its class had before."""
 _wrapped: set[tuple[type, str]] = set()
@@ -48,32 +50,54 @@ def _resize(engine: Any, plain: Any) -> object:
     return resize_
 
 
-def _saved_tensors(engine: Any, plain: Any) -> object:
-    @private.never_compiled
-    def saved_tensors(context: Any) -> tuple[Any, ...]:
-        """Under hooks these would be new objects, without the `.grad` and attributes of the old."""
-        tensors, originals = plain.__get__(context), map(engine.original, private.packed(context))
-        return tuple(
-            tensor if original is None else original
-            for tensor, original in zip(tensors, originals, strict=True)
-        )
-
-    return property(saved_tensors)
-
-
 def _save_for_backward(engine: Any, plain: Any) -> object:
     @private.never_compiled
     def save_for_backward(context: Any, *tensors: Tensor) -> None:
         """No hook is told which function a tensor is saved for."""
         if isinstance(context, BackwardCFunction) and engine.is_managing():
             saving.expect(context, tensors)
+            context.__class__ = _giving_originals(engine, type(context))
         plain(context, *tensors)
 
     return save_for_backward
 
 
-_WRAPPERS = {
+def _giving_originals(engine: Any, plain: Any) -> Any:
+    """A class for one context, which needs it for as long as its graph lives."""
+
+    @private.never_compiled
+    def saved_tensors(context: Any) -> tuple[Any, ...]:
+        """Under hooks these would be new objects, without the `.grad` and attributes of the old."""
+        tensors = plain.saved_tensors.__get__(context)
+        originals = map(engine.original, private.packed(context))
+        return tuple(
+            tensor if original is None else original
+            for tensor, original in zip(tensors, originals, strict=True)
+        )
+
+    if _SUBCLASS not in vars(plain):
+        names = {"__module__": plain.__module__, "__qualname__": plain.__qualname__}
+        members = {"__slots__": (), "saved_tensors": property(saved_tensors)}
+        subclass = type(plain.__name__, (plain,), names | members)
+        setattr(subclass, _SUBCLASS, subclass)
+        setattr(plain, _SUBCLASS, subclass)
+    return getattr(plain, _SUBCLASS)
+
+
+def _enter_stream(engine: Any, plain: Any) -> object:
+    @private.never_compiled
+    def __enter__(scope: Any) -> Any:
+        """A raw kernel on a side stream shows in nothing else."""
+        streams.note(getattr(scope, "stream", scope))
+        return plain(scope)
+
+    return __enter__
+
+
+_WRAPPERS: dict[tuple[type, str], Callable[[Any, Any], object]] = {
     (torch.UntypedStorage, "resize_"): _resize,
-    (BackwardCFunction, "saved_tensors"): _saved_tensors,
     (FunctionCtx, "save_for_backward"): _save_for_backward,
 }
+if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+    _WRAPPERS[torch.cuda.StreamContext, "__enter__"] = _enter_stream
+    _WRAPPERS[torch.cuda.Stream, "__enter__"] = _enter_stream

@@ -4,7 +4,8 @@ It stands in for the CPU's allocator, which cannot be undone, so these tests hav
 """
 
 import gc
-from contextlib import nullcontext, suppress
+import warnings
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
 import pytest
@@ -21,9 +22,11 @@ from support import (
     dlpack_view,
     observe,
     raw_tower,
+    storm,
     train,
 )
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import elbowroom as er
 from elbowroom.torch import ceilings, selftest
@@ -84,6 +87,82 @@ def test_a_buffer_that_is_refilled_through_a_kept_pointer(card):
         return train(model, scope)
 
     check(lambda: Tower(depth=7, rows=ROWS), step, share=0.7)
+
+
+@pytest.mark.parametrize("rows", [1, 1 << 12])
+def test_a_write_that_is_undone_before_anything_is_evicted_is_noticed(card, rows):
+    weight = nn.Parameter(torch.randn(rows, 32))
+    view, model = dlpack_view(weight), tower()
+    with er.budget(extra=70 * MIB) as fit:
+        early = (model.x.view(-1, rows, 32) + weight).sin().sum()
+        view *= -1
+        changed = (model.x.view(-1, rows, 32) + weight).sin().sum()
+        view *= -1
+        loss = early + changed + model()
+        with pytest.raises(er.CannotRecompute, match=r"result of add.*could not see"):
+            loss.backward()
+    assert fit.report.evictions
+
+
+def test_a_convolution_that_rounds_otherwise_on_its_replay_is_noticed(card):
+    def convolution(x, *_):
+        runs.append(1)
+        return x * (1 + 1e-6 * len(runs))
+
+    x, runs = torch.randn(1, 1, 256, 256, requires_grad=True), []
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl("_convolution", convolution, "CPU")
+        with storm(), pytest.raises(er.CannotRecompute, match="another algorithm"):
+            nn.functional.conv2d(x, torch.ones(1, 1, 1, 1)).sin().sum().backward()
+
+
+def test_an_optimizer_after_the_block_runs_in_pieces_under_the_limit(card):
+    def run(scope):
+        torch.manual_seed(0)
+        model = nn.Sequential(*[nn.Linear(1024, 1024) for _ in range(40)])
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+        for _ in range(2):
+            optimizer.zero_grad()
+            with scope:
+                model(torch.ones(2, 1024)).sum().backward()
+            optimizer.step()
+        return model[0].weight.detach().numpy().copy()
+
+    fit = er.budget(limit := card.counts().allocated + 740 * MIB)
+    card.empty_cache()
+    with watched(card) as reserved:
+        ours = run(fit)
+    assert max(reserved) <= limit
+    assert card.fraction == 1
+    with watched(card) as reserved:
+        assert (ours == run(nullcontext())).all()
+    assert max(reserved) > limit
+
+
+@contextmanager
+def watched(card):
+    reserved = []
+    with register_optimizer_step_post_hook(lambda *_: reserved.append(card.counts().reserved)):
+        yield reserved
+
+
+def test_an_optimizer_that_passes_the_cap_after_all_is_finished(card):
+    class Growing(torch.optim.Optimizer):
+        def step(self):
+            weight.data += 1
+            nbytes(int(weight.data) // 2 * 300 * MIB)
+            weight.data *= 1.5
+
+    weight = nn.Parameter(torch.zeros(()))
+    optimizer = Growing([weight], {})
+    card.empty_cache()
+    fit = er.budget(card.counts().reserved + 200 * MIB)
+    fit(weight.backward)(), optimizer.step()
+    fit(weight.backward)()
+    with pytest.raises(er.BudgetExceeded, match="every weight is updated"):
+        optimizer.step()
+    assert (float(weight.detach()), card.fraction) == (3.75, 1)
 
 
 def test_the_proof_that_allocations_pass_the_hook(card):

@@ -34,13 +34,15 @@ class Gauge {
   void saw(Bytes seen) {
     high = std::max(high, seen);
     crest = std::max(crest, seen);
+    top = std::max(top, seen);
   }
 
   Bytes margin = 0;    // room to leave free, where possible, for what passes no hook
   Bytes surprise = 0;  // the most of that seen at one time, which adds to the margin
   Bytes stride = 0;    // once room has to be made, make this much more
   Bytes high = 0;      // the highest level since a ceiling last asked
-  Bytes crest = 0;     // and since the event log did
+  Bytes crest = 0;     // since the event log did
+  Bytes top = 0;       // and since an optimizer's step did
 };
 
 // Why a ceiling cannot be kept.

@@ -49,6 +49,7 @@ void Pool::allow_packing(Value& value, Packing packing) {
 bool Pool::make_room(Bytes nbytes, bool last_try) {
   const auto no_room = accounts.admit(nbytes, evict_);
   if (no_room && !last_try) return false;
+  if (finishing) return true;
   const auto overshoot = accounts.overshoot();
   if (const auto& refusal = no_room ? no_room : overshoot) {
     backend_.refuse(*refusal->account, refusal->breach);
@@ -101,7 +102,7 @@ Bytes Pool::try_evict(Value& value) {
     victims_.put_off(value);
     return 0;
   }
-  backend_.check(value);
+  backend_.check(value, true);
   if (!value.held || !set_aside(value)) return 0;
   value.release();
   if (value.hold()) {  // a transfer, or another thread, has taken the storage meanwhile

@@ -141,7 +141,7 @@ bool Offloader::set_aside(Value& value) {
 bool Offloader::send(Value& value) {
   if (value.offloaded) return true;
   if (!tier_ || !value.movable || !pool_.is_evictable(value)) return false;
-  pool_.backend_.check(value);
+  pool_.backend_.check(value, true);
   if (!value.held) return false;
   value.offloaded = tier_->send(value);
   if (!value.offloaded) {

@@ -22,8 +22,9 @@ namespace elbowroom {
 class Backend {
  public:
   virtual ~Backend() = default;
-  // Calls `supersede` if the storage of a present value may no longer hold it.
-  virtual void check(Value& value) = 0;
+  // Calls `supersede` if the storage of a present value may no longer hold it. It is `going` to be
+  // evicted, or else to be read by a replay.
+  virtual void check(Value& value, bool going) = 0;
   // As `check`, when a pending recipe is about to rely on the value.
   virtual void vouch(Value& value) = 0;
   // Leaves the pool as the only holder of a held value. False if the program still has it.
@@ -90,10 +91,11 @@ class Pool {
   Accounts accounts;
   Offloader offloader;
   Totals totals;
-  int64_t clock = 0;     // rises with each recipe
-  int64_t position = 0;  // where the program is: it falls again through backward
-  int64_t loads = 0;     // in this step's backward
-  bool pressed = false;  // room had to be made in this step
+  int64_t clock = 0;       // rises with each recipe
+  int64_t position = 0;    // where the program is: it falls again through backward
+  int64_t loads = 0;       // in this step's backward
+  bool pressed = false;    // room had to be made in this step
+  bool finishing = false;  // what is under way cannot be stopped halfway, so nothing is refused
 
  private:
   friend class Offloader;

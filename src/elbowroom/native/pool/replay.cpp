@@ -107,7 +107,7 @@ std::vector<Ref<Recipe>> Pool::recipes_behind(Value& target) {
   while (!todo.empty()) {
     const Ref<Value> value = std::move(todo.back());
     todo.pop_back();
-    if (value->held) backend_.check(*value);
+    if (value->held) backend_.check(*value, false);
     if (value->held || value->is_stored()) continue;
     if (!make_pending(*value)) backend_.give_up(kOverwritten);
     if (std::exchange(value->recipe->visited, visit) == visit) continue;

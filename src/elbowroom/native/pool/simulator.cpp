@@ -141,7 +141,7 @@ class Simulation final : public Backend {
     int64_t position = 0;
   };
 
-  void check(Value& /*value*/) override {}
+  void check(Value& /*value*/, bool /*going*/) override {}
   void vouch(Value& /*value*/) override {}
   bool isolate(Value& value) override {
     return !simulated(value).in_program && !simulated(value).loaded;

@@ -129,6 +129,8 @@ void bind_block(py::module_& module) {
       .def_readwrite("enforced", &Block::enforced)
       .def_readwrite("detail", &Block::detail)
       .def_readwrite("surprise", &Block::surprise)
+      .def_readwrite("wants_remains", &Block::wants_remains)
+      .def_readonly("remains", &Block::remains)
       .def_readonly("tensors", &Block::tensors)
       .def_readonly("is_open", &Block::is_open)
       .def_readonly("failed", &Block::failed)
@@ -156,11 +158,52 @@ void bind_block(py::module_& module) {
            [](const Block& self) { return locked(self, [&] { return encode_log(self.log); }); });
 }
 
+// What an optimizer's step asks of the open blocks on one device.
+class Room {
+ public:
+  explicit Room(const Block& block) : engine_(block.engine), tensors_(block.tensors) {
+    if (!engine_) throw py::value_error("the block is closed");
+  }
+
+  bool spares(Bytes nbytes) { return Entered(*this).pool.accounts.spares(nbytes); }
+  bool make(Bytes nbytes, bool last_try) { return Entered(*this).pool.make_room(nbytes, last_try); }
+  // Returns whether it was on.
+  bool finish(bool on, const py::object& uncap) {
+    const Entered entered(*this);
+    engine_->uncap = on ? callback<void>(uncap) : nullptr;
+    return std::exchange(entered.pool.finishing, on);
+  }
+  // The block's tensor bytes, and the most that they have been since the last call.
+  std::pair<Bytes, Bytes> levels() {
+    const Entered entered(*this);
+    return {tensors_->level(), std::exchange(tensors_->top, tensors_->level())};
+  }
+
+ private:
+  struct Entered {
+    explicit Entered(Room& room) : lock(*room.engine_), pool(room.engine_->pool) {
+      room.engine_->advance();
+      room.tensors_->poll();
+    }
+    Engine::Lock lock;
+    Pool& pool;
+  };
+
+  Shared<Engine> engine_;
+  Shared<Gauge> tensors_;
+};
+
 }  // namespace
 
 void bind_blocks(py::module_& module) {
   bind_ceilings(module);
   bind_block(module);
+  shared_class<Room>(module, "Room")
+      .def(py::init<const Block&>())
+      .def("spares", &Room::spares)
+      .def("make", &Room::make)
+      .def("finish", &Room::finish)
+      .def("levels", &Room::levels);
   shared_class<Session>(module, "Session")
       .def(py::init([] { return Session::own(); }))
       .def("make_block",

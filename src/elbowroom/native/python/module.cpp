@@ -15,17 +15,26 @@ const at::Tensor& tensor_of(const py::handle& object) {
   return from_python(object.ptr());
 }
 
-void connect_host(const py::function& saving, const py::function& place, const py::type& error) {
-  host().place = callback<int, int64_t>(place);
-  host().saving = [held = Held(saving)](const at::Tensor& tensor) -> std::optional<Saving> {
+void connect_host(const py::kwargs& given) {
+  host().place = callback<int, int64_t>(given["place"]);
+  host().is_capturing = callback<bool>(given["is_capturing"]);
+  host().saving = [held =
+                       Held(given["saving"])](const at::Tensor& tensor) -> std::optional<Saving> {
     const py::gil_scoped_acquire gil;
     const py::object how =
         call_python(held.get(), py::reinterpret_steal<py::object>(to_python(tensor)));
     if (how.is_none()) return {};
-    const auto [is_input, stays] = how.cast<std::pair<bool, bool>>();
-    return Saving{is_input, stays};
+    const auto [is_input, stays, by_function] = how.cast<std::tuple<bool, bool, bool>>();
+    return Saving{is_input, stays, by_function};
   };
-  host().cannot_recompute = [held = Held(error)](const std::string& why) {
+  host().addresses = [held = Held(given["addresses"])](const at::Tensor& tensor) -> Addresses {
+    const py::gil_scoped_acquire gil;
+    const py::object found =
+        call_python(held.get(), py::reinterpret_steal<py::object>(to_python(tensor)));
+    auto [sorted, complete] = found.cast<std::pair<std::vector<uintptr_t>, bool>>();
+    return {std::move(sorted), complete};
+  };
+  host().cannot_recompute = [held = Held(given["cannot_recompute"])](const std::string& why) {
     const py::gil_scoped_acquire gil;
     PyErr_SetString(held.get().ptr(), why.c_str());
     throw py::error_already_set();
@@ -46,7 +55,7 @@ void install(const py::kwargs& given) {
   shield = given["shield"].cast<py::function>().release();
   tensor_type = given["tensor"].cast<py::type>().release();
   set_parameter_type(given["parameter"].ptr());
-  connect_host(given["saving"], given["place"], given["cannot_recompute"].cast<py::type>());
+  connect_host(given);
   OperatorTable table;
   table.names = given["operators"].cast<decltype(table.names)>();
   table.seconds_per_element = given["seconds"].cast<decltype(table.seconds_per_element)>();
@@ -77,6 +86,11 @@ PYBIND11_MODULE(_engine, module) {  // NOLINT
   bind_stores(module);
   bind_blocks(module);
   bind_simulator(module);
+  py::class_<Remains, std::shared_ptr<Remains>>(module, "Remains", py::module_local())
+      .def("__contains__", [](const Remains& self, const py::handle& tensor) {
+        const c10::TensorImpl& impl = *tensor_of(tensor).unsafeGetTensorImpl();
+        return is_dense(impl) && self.contains(*storage_of(impl));
+      });
   module.def("install", &install);
   module.def("original", &original);
   module.def("counted_bytes", &counted_bytes);

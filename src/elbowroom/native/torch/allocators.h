@@ -38,6 +38,8 @@ class Allocations {
   // The most that a request can add.
   virtual Bytes rounded(Bytes nbytes) const { return nbytes; }
   virtual void add(c10::DataPtr& data, Bytes nbytes) = 0;
+  // What a side stream or a graph has been given may be in use there, so it is never moved.
+  virtual void disown(const void* /*address*/) {}
   // The number of the allocation at this address, or 0 if it is not ours.
   virtual int64_t serial_of(const void* address) const = 0;
   // Brings the gauges up to date.

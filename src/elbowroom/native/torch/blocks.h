@@ -14,6 +14,26 @@ namespace elbowroom {
 // Parts of a block that were not managed. torch/blocks.py has the words.
 enum Note : uint8_t { kOtherHooks = 1, kTransforms = 2, kNotDense = 4 };
 
+// The storages that a block has made or met, among them its gradients. It keeps none alive.
+class Remains {
+ public:
+  Remains(std::shared_ptr<Allocations> allocations, int64_t first_serial, const Storages& storages)
+      : allocations_(std::move(allocations)), first_serial_(first_serial) {
+    storages.for_each([&](const StorageRecord& record) { met_.push_back(record.weak); });
+  }
+
+  bool contains(c10::StorageImpl& storage) const {
+    const int64_t serial = allocations_->serial_of(address_of(storage));
+    const auto is_it = [&](const auto& one) { return one._unsafe_get_target() == &storage; };
+    return (serial >= first_serial_ && serial < end_serial_) || std::ranges::any_of(met_, is_it);
+  }
+
+ private:
+  std::shared_ptr<Allocations> allocations_;
+  int64_t first_serial_, end_serial_ = next_serial();
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> met_;
+};
+
 struct Block final : Account {
   // What the journal keeps for it.
   struct Levels {
@@ -32,6 +52,8 @@ struct Block final : Account {
   int64_t first_serial = 0;
   bool detail = false, is_open = false;
   bool failed = false, ran_backward = false;  // once it is closed
+  bool wants_remains = false;
+  std::shared_ptr<Remains> remains;  // then, if it ran a backward
   std::shared_ptr<Plans> plans;
   std::shared_ptr<Store> store;
   // Throws the user's error. It is given what is in memory, and the bytes that a tier could take.

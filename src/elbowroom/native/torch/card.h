@@ -19,6 +19,7 @@ class CardAllocations final : public Allocations,
   bool is_cached() const override { return true; }
   Bytes rounded(Bytes nbytes) const override;
   void add(c10::DataPtr& data, Bytes nbytes) override;
+  void disown(const void* address) override { latest_.erase(address); }
   int64_t serial_of(const void* address) const override;
   void refresh() override;
   std::shared_ptr<Gauge> tensors() override;

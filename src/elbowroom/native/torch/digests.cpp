@@ -1,10 +1,12 @@
 #include "torch/digests.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
 
 #include <array>
 #include <cmath>
 
+#include "torch/host.h"
 #include "torch/internals.h"
 
 namespace elbowroom {
@@ -33,35 +35,101 @@ uint64_t hash_bytes(const char* data, Bytes nbytes) {
 
 // The words as a near square, summed by row and by column, so that a change of order shows too.
 // To sum 4,096 rows or more, CUDA's kernel takes a buffer of several MiB, which the margin lacks.
-at::Tensor sum_bytes(const at::Tensor& bytes) {
-  const BackendOnly guard;
+at::Tensor sum_bytes(at::Tensor bytes) {
+  constexpr int64_t kMostRows = 3500, kMostToCopy = 16 << 10;
+  if (bytes.numel() <= kMostToCopy) return bytes.clone();
+  if (reinterpret_cast<uintptr_t>(bytes.const_data_ptr()) % kWord) bytes = bytes.clone();
   const int64_t words = bytes.numel() / kWord;
-  constexpr int64_t kMostRows = 3500;
   const auto side = static_cast<int64_t>(std::sqrt(static_cast<double>(words)));
   const int64_t columns = std::max(side, words / kMostRows) | 1;
   const Bytes whole = words / columns * columns * kWord;
-  if (!whole) return bytes.clone();
   const at::Tensor square = bytes.narrow(0, 0, whole).view(at::kLong).view({-1, columns});
   return at::cat({square.sum(0).view(at::kByte), square.sum(1).view(at::kByte),
                   bytes.narrow(0, whole, bytes.numel() - whole)});
 }
 
+[[noreturn]] void differs(const std::string& name) {
+  cannot_recompute(
+      "a result of " + name +
+      " was evicted, and cannot be recomputed exactly: a tensor that it was made from has been "
+      "modified by an inplace operation that the budget could not see (after the block ended, "
+      "through NumPy or a kept pointer, or by a CUDA graph). Run backward before that write, or "
+      "give the step a clone of that tensor." +
+      (name == "convolution" ? " Or cuDNN has taken another algorithm than on its first run, which "
+                               "it chose outside the budget, under other settings or short of room."
+                             : "") +
+      " The gradients of this backward are not to be used.");
+}
+
 }  // namespace
 
-Digest::Digest(const c10::Storage& storage, bool on_card)
-    : nbytes_(size_of(*storage.unsafeGetStorageImpl())) {
-  if (on_card) {
-    sums_ = sum_bytes(bytes_of(storage));
+Digest::Digest(const c10::Storage& storage, bool on_card) {
+  read(storage, 0, size_of(*storage.unsafeGetStorageImpl()), on_card);
+}
+
+Digest::Digest(const c10::TensorImpl& tensor, bool on_card) {
+  const Bytes all = size_of(*storage_of(tensor));
+  if (!is_slice(tensor)) {
+    read(tensor.unsafe_storage(), 0, all, on_card);
+  } else if (tensor.is_non_overlapping_and_dense()) {
+    const Bytes start = tensor.storage_offset() * static_cast<Bytes>(tensor.itemsize());
+    const Bytes end = std::min(start + size_of(tensor), all);
+    read(tensor.unsafe_storage(), std::min(start, end) / kWord * kWord, end, on_card);
   } else {
-    hash_ = hash_bytes(static_cast<char*>(address_of(*storage.unsafeGetStorageImpl())), nbytes_);
+    const BackendOnly guard;
+    *this = Digest(Layout(tensor).over(tensor.unsafe_storage()).clone().storage(), on_card);
   }
 }
 
-bool Digest::matches(const c10::Storage& storage) const {
-  if (nbytes_ != size_of(*storage.unsafeGetStorageImpl())) return false;
-  const Digest now(storage, sums_.defined());
+void Digest::read(const c10::Storage& storage, Bytes start, Bytes end, bool on_card) {
+  nbytes_ = end - start;
+  if (on_card) {
+    const BackendOnly guard;
+    sums_ = sum_bytes(bytes_of(storage).narrow(0, start, nbytes_));
+  } else {
+    const char* data = static_cast<char*>(address_of(*storage.unsafeGetStorageImpl()));
+    hash_ = hash_bytes(data + start, nbytes_);
+  }
+}
+
+bool Digest::operator==(const Digest& other) const {
+  if (nbytes_ != other.nbytes_ || !sums_.defined()) {
+    return nbytes_ == other.nbytes_ && hash_ == other.hash_;
+  }
   const BackendOnly guard;
-  return sums_.defined() ? sums_.equal(now.sums_) : hash_ == now.hash_;
+  return sums_.equal(other.sums_);
+}
+
+struct Comparisons::Unread {
+  void read() const {
+    const Streams::OnMain stream(streams);
+    const BackendOnly guard;
+    const at::Tensor all = at::stack(differences).cpu();
+    for (size_t index = 0; index < names.size(); ++index) {
+      if (all.const_data_ptr<bool>()[index]) differs(*names[index]);
+    }
+  }
+
+  Streams streams;
+  std::vector<at::Tensor> differences;
+  std::vector<const std::string*> names;
+};
+
+void Comparisons::require(const Digest& first, const Digest& again, const std::string& name) {
+  const int backward = backward_id();
+  if (!first.sums_.defined() || first.nbytes_ != again.nbytes_ || backward == -1) {
+    if (first != again) differs(name);
+    return;
+  }
+  const BackendOnly guard;
+  at::Tensor difference = first.sums_.ne(again.sums_).any();
+  std::shared_ptr<Unread> unread = unread_.lock();
+  if (std::exchange(backward_, backward) != backward || !unread) {
+    unread_ = unread = std::make_shared<Unread>(Unread{streams_, {}, {}});
+    as_backward_ends([unread] { unread->read(); });
+  }
+  unread->differences.push_back(std::move(difference));
+  unread->names.push_back(&name);
 }
 
 }  // namespace elbowroom

@@ -67,11 +67,17 @@ void Engine::close(Block& block, bool failed) {
     block.tier = nullptr;
     update_blocks();
     if (pool.accounts.empty() && !left) watch.clear_flags();
+    if (!pool.accounts.empty()) return;
+    pool.finishing = false;  // an interrupt may have left it on
+    uncap = nullptr;
   });
   if (failed) following = nullptr;
   advance();
   following = nullptr;
   journal.close(block);
+  if (block.wants_remains && journal.backward_ran) {
+    block.remains = std::make_shared<Remains>(allocations, block.first_serial, storages);
+  }
   if (pool.accounts.all().size() == 1 && handles.any()) {
     watch.leave(journal.backward_ran || failed, !failed);
     left = true;

@@ -82,19 +82,20 @@ class Engine final : public Backend, public std::enable_shared_from_this<Engine>
   const c10::Device device;
   const Speeds speeds;
   const std::shared_ptr<Allocations> allocations;
+  bool may_evict = true;
   Streams streams;
   Pool pool{*this};
   Storages storages{*allocations};
   Handles handles{pool};
-  Watch watch{pool, storages, handles, streams, allocations->is_cached()};
+  Watch watch{pool, storages, handles, streams, allocations->is_cached(), may_evict};
   Journal journal{pool, storages};
   std::unique_ptr<Following> following;
   std::shared_ptr<StoreTier> tier;  // that of the innermost block that has one
   Running running;
-  bool may_evict = true;
+  std::function<void()> uncap;  // while the pool is `finishing`: lets the allocator pass the limit
 
  private:
-  void check(Value& value) override { watch.check(tensor_value(value)); }
+  void check(Value& value, bool going) override { watch.check(tensor_value(value), going); }
   void vouch(Value& value) override { watch.vouch(tensor_value(value)); }
   bool isolate(Value& value) override { return watch.isolate(tensor_value(value)); }
   void keep_copy(Value& value) override;
@@ -106,6 +107,7 @@ class Engine final : public Backend, public std::enable_shared_from_this<Engine>
   [[noreturn]] void give_up(const char* why) override { cannot_recompute(why); }
 
   c10::DataPtr allocate_or_evict(Bytes nbytes, Allocate plain);
+  bool search_addresses(const at::Tensor& tensor, StorageRecord& record);
   void drop_late();
   void update_blocks();
   void begin_graph();

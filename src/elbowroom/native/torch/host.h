@@ -11,6 +11,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace elbowroom {
 
@@ -18,11 +19,22 @@ namespace elbowroom {
 struct Saving {
   bool is_input;  // of the node that saves it
   bool stays;     // its backward could tell a rebuilt tensor from this one
+  bool by_function = false;
+};
+
+// The numbers that a custom function keeps for its backward, and that may be addresses.
+struct Addresses {
+  std::vector<uintptr_t> sorted;
+  bool complete;  // or it keeps too much to search
 };
 
 struct Host {
   // For a tensor that a custom function or a checkpoint saves. Nothing for any other.
   std::function<std::optional<Saving>(const at::Tensor&)> saving;
+  // Those of the function that is saving this tensor.
+  std::function<Addresses(const at::Tensor&)> addresses;
+  // For releases whose C++ cannot tell: whether the current stream is being captured.
+  std::function<bool()> is_capturing;
   // The number of the module and source line that this thread is at. It is given a number that
   // changes from step to step.
   std::function<int(int64_t)> place;

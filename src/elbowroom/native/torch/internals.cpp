@@ -6,6 +6,8 @@
 #include <atomic>
 #include <unordered_set>
 
+#include "torch/host.h"
+
 // Declared here, since their headers pull in pybind11 and double the time of the build.
 PyObject* THPVariable_Wrap(const at::TensorBase& tensor);  // NOLINT(readability-identifier-naming)
 c10::impl::PyInterpreter* getPyInterpreter();              // NOLINT(readability-identifier-naming)
@@ -38,6 +40,15 @@ bool set_flag(Storage& storage) {
     return true;
   } else {
     return c10::impl::cow::lazy_clone_storage(storage).defined();
+  }
+}
+
+template <class Stream>
+bool is_captured(const Stream& stream) {
+  if constexpr (requires { stream.is_capturing(); }) {
+    return stream.is_capturing();
+  } else {
+    return host().is_capturing();
   }
 }
 
@@ -82,6 +93,13 @@ c10::impl::PyInterpreter* interpreter() { return getPyInterpreter(); }
 int backward_id() { return torch::autograd::get_current_graph_task_id(); }
 
 bool backward_keeps_graph() { return torch::autograd::get_current_graph_task_keep_graph(); }
+
+void as_backward_ends(std::function<void()> then) {
+  torch::autograd::Engine::get_default_engine().queue_callback(std::move(then));
+}
+
+// The default stream cannot be.
+bool is_capturing(const c10::Stream& stream) { return stream.id() && is_captured(stream); }
 
 void replace_slot(void* object, size_t slot, void* replacement, void** plain) {
   // Two entries come before the methods. No class here has half this many.

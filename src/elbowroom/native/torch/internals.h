@@ -7,6 +7,7 @@
 #include <c10/core/StorageImpl.h>
 
 #include <cstring>
+#include <functional>
 
 namespace elbowroom {
 
@@ -53,6 +54,11 @@ c10::impl::PyInterpreter* interpreter();
 // The backward pass that this thread is running, or -1.
 int backward_id();
 bool backward_keeps_graph();
+// What `then` throws, that backward does.
+void as_backward_ends(std::function<void()> then);
+
+// Whether this stream, which is the current one, is being captured into a graph.
+bool is_capturing(const c10::Stream& stream);
 
 // Note [Virtual tables]
 // PyTorch's allocators and its autograd engine are single objects with dozens of virtual methods,

@@ -94,6 +94,7 @@ void CallRecipe::run(c10::Device device, Storages& storages, Watch& watch) {
   for (size_t index = 0; index < operands.size(); ++index) {
     const Operand& operand = operands[index];
     at::Tensor tensor = rebuild(operand, device, sources);
+    watch.require(operand.digest, *tensor.unsafeGetTensorImpl(), traits.name);
     if (operand.requires_grad) tensor.set_requires_grad(true);
     if (operand.source == Operand::kFresh) {
       filled.resize(operands.size());
@@ -112,9 +113,9 @@ void CallRecipe::run(c10::Device device, Storages& storages, Watch& watch) {
   }
 
   c10::SmallVector<const c10::TensorImpl*, 4> results;
-  Call::for_each_result(stack, 0, [&](int place, const at::Tensor& result) {
+  Call::for_each_result(stack, 0, [&](int place, const at::Tensor& tensor) {
     results.resize(place + 1);
-    results[place] = result.unsafeGetTensorImpl();
+    results[place] = tensor.unsafeGetTensorImpl();
   });
   const auto found = [&](const Made& one) -> const c10::TensorImpl* {
     if (one.is_operand) return filled[one.place].unsafeGetTensorImpl();
@@ -127,6 +128,7 @@ void CallRecipe::run(c10::Device device, Storages& storages, Watch& watch) {
                      " laid out its result differently when it was run again, so the result "
                      "cannot be trusted. Please report this.");
   }
+  if (result) watch.require(result, *found(made.front()), traits.name);
   const auto house = [&](Value* value, const c10::Storage& storage, const c10::TensorImpl* tensor) {
     if (!value || !value->pending) return;
     StorageRecord* record = storages.find(storage.unsafeGetStorageImpl());

@@ -26,6 +26,7 @@ struct Operand {
   std::array<int64_t, 2> number{};  // or for `kFresh`, the bytes of its storage
   // The copy; or an input so small that keeping it is better than losing the recipe with it.
   c10::Storage kept;
+  Digest digest;  // of what the call read, if that was doubted
   Layout layout;
 };
 
@@ -47,6 +48,7 @@ struct CallRecipe final : Recipe {
   const Traits& traits;
   Ambient ambient;
   std::unique_ptr<Draw> draw;
+  Digest result;                   // if its replay is judged by its one result
   c10::SmallVector<Made, 1> made;  // one for each output, but for the overwritten inputs
   c10::SmallVector<c10::IValue, 4> arguments;  // a list of tensors leaves only its length
   c10::SmallVector<Operand, 2> operands;

@@ -15,6 +15,8 @@ namespace {
 // largest tensor.
 constexpr Bytes kTrifleBytes = 64, kTrifleRatio = 128;
 constexpr size_t kMostOperandsOfAWrite = 32;
+// What is gathered from a larger table is digested, and not the table.
+constexpr Bytes kLargeTable = 1 << 20;
 
 class Operation {
  public:
@@ -129,6 +131,9 @@ class Operation {
       return Reason::kInputGone;
     }
     scaled_ = traits_.makes_masks && scales_a_mask(call_);
+    // cuDNN remembers by thread which algorithm it chose, and backward runs on another.
+    by_result_ =
+        engine_.watch.on_card && traits_.arithmetic == Traits::kConvolution && has_one_result();
     recipe_ = make_ref<CallRecipe>(call_);
     for (const Argument& argument : call_.tensors) {
       Operand& operand = recipe_->operands.emplace_back();
@@ -141,10 +146,24 @@ class Operation {
     return {};
   }
 
+  bool has_one_result() const {
+    return !traits_.writes && traits_.op.schema().returns().size() == 1;
+  }
+
+  bool guard(const Argument& argument, Operand& operand) {
+    StorageRecord& record = *argument.record;
+    const bool skips =
+        by_result_ || (traits_.gathers && record.nbytes > kLargeTable && has_one_result());
+    if (!engine_.watch.guard(record, argument.impl(), skips ? nullptr : &operand.digest))
+      return false;
+    by_result_ = by_result_ || (skips && record.doubted);
+    return true;
+  }
+
   bool repeats() const {
     if (call_.draws() && !Draw::can_repeat(call_)) return false;
     if (engine_.device.is_cpu()) return traits_.repeats_on_cpu;
-    // cuDNN keeps its benchmark results by thread, and backward runs on another.
+    // A benchmark on backward's thread may well choose another algorithm.
     if (traits_.arithmetic == Traits::kConvolution &&
         (at::globalContext().benchmarkCuDNN() || call_.is_set(traits_.transposed))) {
       return false;
@@ -170,13 +189,14 @@ class Operation {
       operand.number[0] = record->nbytes;
     } else if (argument.written) {
       engine_.watch.look(*record);
-      if (!record->value().recipe || !engine_.watch.guard(*record, tensor) ||
-          !record->value().recipe) {
+      if (!record->value().recipe || !guard(argument, operand) || !record->value().recipe) {
         return record->value().why;
       }
+      if (record->doubted && is_slice(tensor)) return Reason::kExposed;  // too dear to digest
+      doubted_ = doubted_ || record->doubted;
       operand.input = recipe_->read(record->value());
       recipe_->inputs[operand.input].overwritten = true;
-    } else if (engine_.watch.guard(*record, tensor)) {
+    } else if (guard(argument, operand)) {
       operand.input = recipe_->read(record->value());
       if (!record->value().recipe && !record->parameter && is_trifle(*record)) {
         operand.kept = tensor.unsafe_storage();
@@ -214,8 +234,9 @@ class Operation {
     }
     engine_.watch.look(record);
     if (empty || (record.flagged && !record.doubted && record.value().recipe)) return true;
-    doubted_ = unseen_ == &record.impl() && record.serial && !has_python_object(tensor);
-    return doubted_;
+    if (unseen_ != &record.impl() || !record.serial || has_python_object(tensor)) return false;
+    doubted_ = true;
+    return true;
   }
 
   void guard_arguments(std::optional<Reason> unfollowed) {
@@ -316,6 +337,10 @@ class Operation {
   }
 
   void complete_recipe() {
+    if (by_result_) {
+      if (results_.size() != 1 || !fills_storage(*results_.front())) return;
+      recipe_->result = engine_.watch.digest_of(*results_.front());
+    }
     c10::SmallVector<TensorValue*, 4> outputs(effects_.made.begin(), effects_.made.end());
     c10::SmallVector<TensorValue*, 4> overwritten(traits_.writes ? recipe_->inputs.size() : 0);
     c10::SmallVector<const c10::TensorImpl*, 4> changed(overwritten.size());
@@ -384,11 +409,13 @@ class Operation {
   c10::SmallVector<const c10::TensorImpl*, 4> results_;         // one for each output
   const c10::StorageImpl* unseen_ = nullptr;  // a written storage that had no record
   int place_ = 0;
-  bool marked_ = false, scaled_ = false, doubted_ = false;
+  bool marked_ = false, scaled_ = false, doubted_ = false, by_result_ = false;
 };
 
 }  // namespace
 
-void record_call(Engine& engine, Call& call) { Operation(engine, call).run(); }
+void record_call(Engine& engine, Call& call) {
+  engine.streams.capturing() ? call.run() : Operation(engine, call).run();
+}
 
 }  // namespace elbowroom

@@ -10,6 +10,11 @@ namespace elbowroom {
 c10::DataPtr Engine::allocate(Bytes nbytes, Allocate plain) {
   const Lock lock(*this);
   if (pool.accounts.empty()) return plain();
+  if (streams.capturing()) {
+    c10::DataPtr data = plain();
+    allocations->disown(data.get());
+    return data;
+  }
   Gauge& tensors = *pool.accounts.innermost().tensors;
   const bool for_program = lock.is_outermost();
   const bool measured = for_program && running.traits;
@@ -39,6 +44,7 @@ c10::DataPtr Engine::allocate(Bytes nbytes, Allocate plain) {
     }
   }
   allocations->add(data, nbytes);
+  if (streams.on_side()) allocations->disown(data.get());
   pool.accounts.allocated(data.get(), nbytes);
   journal.allocated();
   if (measured && running.base) {
@@ -60,7 +66,8 @@ c10::DataPtr Engine::allocate_or_evict(Bytes nbytes, Allocate plain) {
     } catch (const c10::OutOfMemoryError&) {  // NOLINT(bugprone-empty-catch)
     }
     if (!pool.accounts.allocation_failed() || !pool.evict(std::max(goal, nbytes))) {
-      refuse(pool.accounts.innermost(), {Breach::kAllocator, 0, nbytes});
+      if (!uncap) refuse(pool.accounts.innermost(), {Breach::kAllocator, 0, nbytes});
+      std::exchange(uncap, nullptr)();
     }
     allocations->refresh();
   }

@@ -3,10 +3,19 @@
 #include "torch/internals.h"
 
 namespace elbowroom {
+namespace {
+
+void keep_in_place(StorageRecord& record) {
+  record.stays = true;
+  record.value().movable = false;
+  record.value().forget(Reason::kInUse);
+}
+
+}  // namespace
 
 void Engine::save(Handle& handle, const at::Tensor& given, Saving how) {
   const Lock lock(*this);
-  if (!lock.is_outermost()) return handle.keep(given, how.is_input);
+  if (!lock.is_outermost() || streams.capturing()) return handle.keep(given, how.is_input);
   const bool backward = advance();
   const at::Tensor tensor = backward && how.is_input ? handles.original_of(given) : given;
   if (!has_graph_ || !pool.accounts.innermost().enforced ||
@@ -29,11 +38,9 @@ void Engine::save(Handle& handle, const at::Tensor& given, Saving how) {
     watch.expose(record, true);
     how.stays = true;
   }
-  if (how.stays) {
-    record.stays = true;
-    record.value().movable = false;
-    record.value().forget(Reason::kInUse);
-  }
+  if (how.by_function && !how.stays && !record.parameter)
+    how.stays = search_addresses(tensor, record);
+  if (how.stays) keep_in_place(record);
 
   handle.engine = shared_from_this();
   handles.add();
@@ -50,6 +57,27 @@ void Engine::save(Handle& handle, const at::Tensor& given, Saving how) {
   }
   handle.position = pool.position = pool.clock;
   if (following) following->saved(handle);
+}
+
+// Keeps in place all that a custom function has the address of. Returns whether that may include
+// the tensor that it is saving. One that still has its recipe has given out no writable pointer.
+bool Engine::search_addresses(const at::Tensor& tensor, StorageRecord& record) {
+  const bool has_recipe = static_cast<bool>(record.value().recipe);
+  if (!tier && !has_recipe) {
+    record.unsearched = true;
+    return false;
+  }
+  const Addresses kept = host().addresses(tensor);
+  bool found = !kept.complete && !has_recipe;
+  if (kept.sorted.empty()) return found;
+  for (StorageRecord* other : storages.live()) {
+    const auto start = reinterpret_cast<uintptr_t>(other->address);
+    const auto next = std::ranges::lower_bound(kept.sorted, start);
+    if (next == kept.sorted.end() || *next - start >= static_cast<size_t>(other->nbytes)) continue;
+    keep_in_place(*other);
+    found = found || other == &record;
+  }
+  return found;
 }
 
 at::Tensor Engine::load(Handle& handle) {

@@ -73,18 +73,19 @@ struct StorageRecord {
   int64_t serial;  // of its allocation; 0 if none of the engine's blocks made it
   Reason why;      // its first value has no recipe
 
-  bool flagged = false;    // we set its flag, so a write by anyone leaves a trace
-  bool exposed = false;    // a pointer to it may be out there, so a flag would prove nothing
-  bool doubted = false;    // it had no flag for a while, so a pointer may have been taken unseen
-  bool sliced = false;     // some recipe reads only a small part of it
-  bool sealed = false;     // only the pool can reach it
-  bool stays = false;      // another stream may be using it, or its memory is not PyTorch's
-  bool parameter = false;  // the program keeps it as a leaf
+  bool flagged = false;     // we set its flag, so a write by anyone leaves a trace
+  bool exposed = false;     // a pointer to it may be out there, so a flag would prove nothing
+  bool doubted = false;     // it had no flag for a while, so a pointer may have been taken unseen
+  bool relied_on = false;   // some recipe reads its value with no digest of its own
+  bool sliced = false;      // some recipe reads only a small part of it
+  bool unsearched = false;  // a custom function saves it, and may keep its address
+  bool sealed = false;      // only the pool can reach it
+  bool stays = false;       // another stream may be using it, or its memory is not PyTorch's
+  bool parameter = false;   // the program keeps it as a leaf
   bool weight = false, saved = false;
   bool is_setter = false;            // it is in the table of who set each flag
   const void* written_by = nullptr;  // the running operator
   int place = 0;
-  int checked_in = -1;    // the backward pass in which its digest was last found to match
   int64_t used_in = -1;   // the last step in which it was guarded or exposed
   int64_t found_in = -1;  // the last one that counted it among the weights
   Digest digest;

@@ -7,6 +7,8 @@
 
 #include <optional>
 
+#include "torch/internals.h"
+
 namespace elbowroom {
 
 class Streams {
@@ -14,6 +16,8 @@ class Streams {
   explicit Streams(c10::Device device) : device_(device) { adopt_current(); }
 
   bool on_side() const { return main_ && current() != *main_; }
+  // Kernels are then only noted down, and to evict, replay or wait would spoil the graph.
+  bool capturing() const { return !device_.is_cpu() && is_capturing(current()); }
   void adopt_current() {
     if (!device_.is_cpu()) main_ = current();
   }

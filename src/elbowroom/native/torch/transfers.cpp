@@ -113,7 +113,7 @@ std::unique_ptr<OffloadedCopy> StoreTier::send(Value& value) {
   if (!held.home) return nullptr;
   StorageRecord& record = *held.home;
   if (!record.flagged) record.set_flag();
-  if (!record.flagged || record.nbytes != value.nbytes) {
+  if (!record.flagged || record.unsearched || record.nbytes != value.nbytes) {
     value.movable = false;
     return nullptr;
   }

@@ -7,8 +7,6 @@ namespace {
 
 // A larger storage, such as a whole data set, gets a digest only if there is no other guard.
 constexpr Bytes kMostToRead = 256 << 20;
-constexpr Bytes kMostToDoubt = 32 << 20;
-constexpr Bytes kReadOncePerBackward = 1 << 20;
 constexpr Bytes kMostOfAWeightToCopy = 64 << 10;
 
 // A resize may leave the flag in place.
@@ -19,58 +17,64 @@ bool is_intact(const StorageRecord& record) {
 }
 
 bool has_readers(const StorageRecord& record) { return record.current && record.current->readers; }
+bool has_recipe(const StorageRecord& record) { return record.current && record.current->recipe; }
 
 }  // namespace
 
-bool Watch::guard(StorageRecord& record, const c10::TensorImpl& tensor) {
-  // A slice of a large input, as in a loop over time, does not pay for reading all of it. On a
-  // card a comparison waits for the stream, so it is left until a replay depends on it.
-  const bool slice = 4 * size_of(tensor) < record.nbytes;
-  record.sliced = record.sliced || slice;
-  look(record, record.doubted && !on_card_ && !slice);
-  // Saving a checkpoint exposes every buffer. That must not count against them for ever.
+bool Watch::guard(StorageRecord& record, const c10::TensorImpl& tensor, Digest* read) {
+  const bool whole = read && !is_slice(tensor);
   const bool first_use = std::exchange(record.used_in, step_) != step_;
-  if (first_use) record.exposed = false;
-  // An optimizer may have stepped a weight through a pointer that it keeps.
-  const bool stale = first_use && record.parameter && !has_readers(record);
-  if (record.flagged && !stale) return true;
-  if (record.flagged) {
-    record.digest = {};
-  } else if (!start_watching(record)) {
-    return false;
+  const auto is_advice = [&] { return !record.relied_on && !has_recipe(record); };
+  record.sliced = record.sliced || !whole;
+  // On a card a comparison waits for the stream, and an optimizer's kernel takes every pointer.
+  if (on_card && first_use && is_advice() && !has_readers(record)) record.digest = {};
+  glance(record, false);
+  if (read && record.doubted) *read = digest_of(tensor);
+  if (whole && !on_card && *read && record.digest && record.digest != *read) {
+    record.exposed = true;
+    renew(record, Reason::kExposed);
   }
-  if (!record.digest && wants_digest(record)) take_digest(record);
+  // Saving a checkpoint exposes every buffer. That must not count against them for ever.
+  if (first_use) record.exposed = false;
+  if (!record.flagged && !start_watching(record)) return false;
+  record.relied_on = record.relied_on || !record.doubted;
+  if (read && record.doubted && !*read) *read = digest_of(tensor);
+  if (whole && is_advice()) record.digest = *read;
   return true;
 }
 
+Digest Watch::digest_of(const c10::TensorImpl& tensor) {
+  const Scoped evicting(may_evict_, true);
+  return {tensor, on_card};
+}
+
+// What the program reaches through NumPy, it may well refill before backward.
 bool Watch::start_watching(StorageRecord& record) {
   if (!record.digest) after_write(record);
-  if ((record.parameter || !record.exposed) && record.impl().resizable()) {
-    record.set_flag();
-  }
+  if ((record.parameter || !record.exposed) && record.impl().resizable()) record.set_flag();
   record.exposed = !record.flagged;
   if (record.exposed && !record.parameter) return false;
-  record.doubted = !record.parameter && record.nbytes <= kMostToDoubt;
+  record.doubted = true;
   return true;
-}
-
-// Saving a checkpoint takes every weight's pointer. A card waits until the block evicts.
-bool Watch::wants_digest(const StorageRecord& record) const {
-  if (record.exposed || record.doubted) return true;
-  return record.parameter && record.nbytes <= kMostToRead && (!on_card_ || vouched_);
 }
 
 bool Watch::guard_result(StorageRecord& record, bool doubted) {
   record.set_flag();
   record.used_in = step_;
-  record.doubted = doubted && record.nbytes <= kMostToDoubt;
-  if (record.doubted) take_digest(record);
+  record.doubted = doubted;
+  if (doubted) take_digest(record);
   return record.flagged;
+}
+
+// As `look`, but it does not read a storage for recipes that will compare it themselves.
+void Watch::glance(StorageRecord& record, bool twice) {
+  if (record.flagged || record.relied_on || has_recipe(record)) return look(record, twice);
+  after_write(record);
 }
 
 void Watch::look(StorageRecord& record, bool twice) {
   if (record.flagged && is_intact(record)) {
-    if (!twice) return;
+    if (!twice || !record.digest) return;
   } else if (record.flagged) {
     record.flagged = false;
     record.exposed = true;
@@ -79,7 +83,7 @@ void Watch::look(StorageRecord& record, bool twice) {
   }
   if (record.digest) {
     const Streams::OnMain stream(streams_);
-    if (record.digest.matches(record.lock())) return storages_.notice_resize(record);
+    if (record.digest == Digest(record.lock(), on_card)) return storages_.notice_resize(record);
   }
   record.exposed = record.exposed || record.flagged;
   renew(record, Reason::kExposed);
@@ -112,9 +116,8 @@ void Watch::after_write(StorageRecord& record) {
 // The storage has new contents, with no recipe so far and no guard.
 void Watch::renew(StorageRecord& record, Reason why) {
   if (record.flagged) flag::clear(record.impl());
-  record.flagged = record.sealed = record.doubted = false;
+  record.flagged = record.sealed = record.doubted = record.relied_on = false;
   record.digest = {};
-  record.checked_in = -1;
   storages_.notice_resize(record);
   const Ref<TensorValue> old = std::exchange(record.current, {});
   const Reason before = old ? old->why : record.why;
@@ -126,25 +129,19 @@ void Watch::renew(StorageRecord& record, Reason why) {
   pool_.supersede(*old, record.value());
 }
 
-void Watch::check(TensorValue& value) {
+void Watch::check(TensorValue& value, bool going) {
   if (value.is_copy || !value.home) return;
   StorageRecord& record = *value.home;
-  if (record.flagged && !record.doubted) return look(record);
-  // A large batch may be read in slices by thousands of replays, so it is read through once a
-  // backward. A weight may be stepped meanwhile, and an activation written by a node.
-  const int backward = backward_id();
-  const bool settled =
-      record.sliced && record.nbytes > kReadOncePerBackward && !record.parameter && !value.handles;
-  const bool again = settled && backward != -1 && record.checked_in == backward;
-  if (again && !record.flagged) return;
-  look(record, record.doubted && !again);
-  record.checked_in = backward;
+  if (going) return look(record, record.doubted && value.recipe);
+  glance(record, record.doubted && record.relied_on);
 }
 
 // With a digest, a pointer that is taken later, only to read, does not lose the value.
 void Watch::vouch(TensorValue& value) {
-  vouched_ = true;
-  check(value);
+  check(value, false);
+  if (value.home && !value.is_copy && !on_card && !value.home->sliced) {
+    look(*value.home, value.home->doubted);
+  }
   if (value.is_copy || !value.home) return;
   StorageRecord& record = *value.home;
   if (record.digest || record.nbytes > kMostToRead) return;
@@ -170,6 +167,7 @@ void Watch::house(TensorValue& value, StorageRecord& record) {
   record.flagged = flag::is_set(record.impl()) || record.set_flag();
   record.sealed = true;
   record.doubted = false;
+  record.relied_on = true;
   record.digest = {};
   record.place = value.place;
 }
@@ -214,7 +212,7 @@ void Watch::clear_flags() {
 
 void Watch::take_digest(StorageRecord& record) {
   const Streams::OnMain stream(streams_);
-  record.digest = Digest(record.lock(), on_card_);
+  record.digest = Digest(record.lock(), on_card);
 }
 
 void Watch::stop_watching(StorageRecord& record, bool digested) {
@@ -225,7 +223,6 @@ void Watch::stop_watching(StorageRecord& record, bool digested) {
   }
   if (record.flagged) flag::clear(record.impl());
   record.flagged = record.sealed = false;
-  record.checked_in = -1;
 }
 
 // Plain PyTorch lets the program overwrite an unsaved input, and any through `.data`.
@@ -233,7 +230,7 @@ void Watch::copy_if_rewritable(StorageRecord& record) {
   const Bytes most = record.parameter || record.saved ? kMostOfAWeightToCopy : kMostToRead;
   if (!has_readers(record) || record.current->recipe || record.nbytes > most) return;
   const Ref<TensorValue> value = record.current;
-  check(*value);
+  look(record, record.doubted);
   if (!value->held || isolate(*value)) return;
   const Scoped locked(value->locks, value->locks + 1);
   if (!pool_.make_room(record.nbytes, false) || !value->held) return;

@@ -1,9 +1,13 @@
 // Knowing whether a storage still holds the value that a recipe read from it.
 //
 // Operators announce their writes. For all others, every storage that a recipe reads or makes is
-// flagged (see Note [Flags]). Where a flag cannot be set, or proves too little, a digest stands in.
+// flagged (see Note [Flags]). A flag says nothing of a pointer that was taken before it was set, so
+// a storage that has ever been without one is *doubted*: each recipe that reads it takes a digest,
+// and its replay compares that. The storage's own digest tells a read from a write when a flag is
+// lost, and shows a change while what depends on it can still be kept.
 //
-// Invariant: a value that a recipe mentions lives in a flagged or digested storage, or in none.
+// Invariant: a value that a recipe reads with no digest lives in a flagged or digested storage, or
+// in none.
 #pragma once
 
 #include "pool/pool.h"
@@ -15,14 +19,27 @@ namespace elbowroom {
 
 class Watch {
  public:
-  Watch(Pool& pool, Storages& storages, Handles& handles, const Streams& streams, bool on_card)
-      : pool_(pool), storages_(storages), handles_(handles), streams_(streams), on_card_(on_card) {}
+  // `may_evict` is the engine's.
+  Watch(Pool& pool, Storages& storages, Handles& handles, const Streams& streams, bool on_card,
+        bool& may_evict)
+      : on_card(on_card),
+        pool_(pool),
+        storages_(storages),
+        handles_(handles),
+        streams_(streams),
+        may_evict_(may_evict) {}
 
   void new_step() { ++step_; }
 
-  // Starts to guard a storage that a recipe is to read. False if that cannot be done.
-  bool guard(StorageRecord& record, const c10::TensorImpl& tensor);
-  // The same for one that a recipe has just made. `doubted`: it was allocated unseen.
+  // Starts to guard a storage that a recipe is to read. False if that cannot be done. If it is
+  // doubted, `read` is given the digest. With no `read`, the caller digests its result instead.
+  bool guard(StorageRecord& record, const c10::TensorImpl& tensor, Digest* read);
+  Digest digest_of(const c10::TensorImpl& tensor);
+  // In a replay of the operator `name`.
+  void require(const Digest& first, const c10::TensorImpl& again, const std::string& name) {
+    if (first) comparisons_.require(first, digest_of(again), name);
+  }
+  // Starts to guard a storage that a recipe has just made. `doubted`: it was allocated unseen.
   bool guard_result(StorageRecord& record, bool doubted = false);
   // Makes sure that the record's value is what the storage holds. `twice`: do not trust the flag.
   void look(StorageRecord& record, bool twice = false);
@@ -34,7 +51,7 @@ class Watch {
   void after_write(StorageRecord& record);
 
   // For the pool.
-  void check(TensorValue& value);
+  void check(TensorValue& value, bool going);
   void vouch(TensorValue& value);
   bool isolate(TensorValue& value);
   // Makes a storage that only the pool can reach the value's.
@@ -49,12 +66,13 @@ class Watch {
   // The records go on saying `flagged`, so any later look finds each storage exposed.
   void clear_flags();
 
+  const bool on_card;
   Bytes copied = 0;  // since the graph began
 
  private:
   void renew(StorageRecord& record, Reason why);
   void take_digest(StorageRecord& record);
-  bool wants_digest(const StorageRecord& record) const;
+  void glance(StorageRecord& record, bool twice);
   bool start_watching(StorageRecord& record);
   void stop_watching(StorageRecord& record, bool digested);
   void copy_if_rewritable(StorageRecord& record);
@@ -63,7 +81,8 @@ class Watch {
   Storages& storages_;
   Handles& handles_;
   const Streams& streams_;
-  bool on_card_, vouched_ = false;
+  bool& may_evict_;
+  Comparisons comparisons_{streams_};
   int64_t step_ = 0;
 };
 

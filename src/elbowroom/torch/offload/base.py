@@ -16,6 +16,7 @@ from elbowroom.planning.trace import Speed
 from elbowroom.torch.engine import native
 from elbowroom.torch.offload.space import Extent, Space
 
+FORKED = "it belongs to the process that this one was forked from"
 _HALF_LIFE = 256 << 20
 _LAUNCH = 1e-4
 """Seconds of bookkeeping for each transfer."""

@@ -25,8 +25,8 @@ from xxhash import xxh3_64
 
 from elbowroom.core.errors import CannotRecompute
 from elbowroom.devices.disks import BLOCK, ScratchFile, check_folder
-from elbowroom.torch import private
-from elbowroom.torch.offload.base import MeasuredTier, Meter, OffloadedCopy, Rate
+from elbowroom.torch import private, streams
+from elbowroom.torch.offload.base import FORKED, MeasuredTier, Meter, OffloadedCopy, Rate
 from elbowroom.torch.offload.events import mark
 from elbowroom.torch.offload.space import Extent, whole_blocks
 from elbowroom.torch.private import bytes_of
@@ -49,11 +49,12 @@ class Transfer:
         self.result: int | str | None = None
         """The digest of the bytes, or what went wrong."""
         self._ended: SimpleQueue[None] = SimpleQueue()
-        self.address, self.ready = 0, None
+        self._process = os.getpid()
+        self.address, self.ready = 0, []
         if storage.device.type == "cpu":
             self.address = private.address(bytes_of(storage))
         else:  # earlier kernels may be filling the storage, or still using its memory
-            self.ready = mark(torch.cuda.current_stream(storage.device))
+            self.ready = list(map(mark, streams.in_use(storage.device, writes, None)))
 
     def end(self, result: int | str) -> None:
         self.result = result
@@ -63,6 +64,8 @@ class Transfer:
         while self.result is None:
             if is_finalizing():  # the worker runs no more
                 return "Python is exiting"
+            if os.getpid() != self._process:
+                return FORKED
             self._ended.get()
             self._ended.put(None)  # another thread may be waiting too
         return self.result
@@ -110,8 +113,8 @@ class _Worker:
             return problem
 
     def _transfer(self, transfer: Transfer, storage: UntypedStorage) -> int | str:
-        if transfer.ready is not None:
-            transfer.ready.synchronize()
+        for event in transfer.ready:
+            event.synchronize()
         digest, began, worked = xxh3_64(), perf_counter(), thread_time()
         for at, nbytes in _chunks(transfer.nbytes):
             if transfer.abandoned:
@@ -190,7 +193,7 @@ class Disk(MeasuredTier):
         if self.is_ours:
             self._worker.queue.put(transfer)
         else:
-            transfer.end("it belongs to the process that this one was forked from")
+            transfer.end(FORKED)
         return transfer
 
     def wait_for(self, transfer: Transfer) -> int | str:

@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
+from elbowroom.core.errors import CannotRecompute
 from elbowroom.devices import host
 from elbowroom.devices.disks import BLOCK
 from elbowroom.planning.trace import Speed
-from elbowroom.torch.offload.base import MeasuredTier, OffloadedCopy
+from elbowroom.torch import streams
+from elbowroom.torch.offload.base import FORKED, MeasuredTier, OffloadedCopy
 from elbowroom.torch.offload.events import between, finished, mark
 from elbowroom.torch.offload.space import Extent
 from elbowroom.torch.private import bytes_of
@@ -93,7 +95,8 @@ class Pinned(MeasuredTier):
     def copy(self, storage: UntypedStorage, extent: Extent, writes: bool) -> Any:
         """Returns the event of its end."""
         stream, whole, at = self._stream, bytes_of(storage), 0
-        stream.wait_stream(torch.cuda.current_stream(self.device))
+        for other in streams.in_use(self.device, writes, stream):
+            stream.wait_stream(other)
         with torch.cuda.stream(stream):
             start = mark(stream)
             while at < len(whole):
@@ -124,9 +127,12 @@ class _PinnedCopy(OffloadedCopy):
         return True
 
     def fetch(self, data: UntypedStorage) -> None:
-        self._begin(data, writes=False)
+        if self._pinned.is_ours:
+            self._begin(data, writes=False)
 
     def collect(self) -> None:
+        if not self._pinned.is_ours:
+            raise CannotRecompute(f"an offloaded tensor could not be read back: {FORKED}.")
         self.stop()
 
     def stop(self) -> None:

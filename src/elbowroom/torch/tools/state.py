@@ -37,7 +37,8 @@ def everything(*classes: type) -> list[Any]:
 class Snapshot:
     """Modules, trained tensors, optimizers, schedulers, scalers and generators."""
 
-    def __init__(self, stash: Stash) -> None:
+    def __init__(self, stash: Stash, things: list[Any] | None = None) -> None:
+        """Of the global generators and these things, or else of all in the process."""
         self._stash = stash
         self._saved: dict[int, object] = {}
         self._undo: list[Callable[[], object]] = []
@@ -45,9 +46,10 @@ class Snapshot:
         sources = (random.Random, numpy.RandomState, numpy.Generator) if numpy else (random.Random,)
         accesses = list(generators().values())
         todo: list[object] = []
-        with thawed():
-            things = everything(Tensor, *_HOLDERS, *sources)
-            accesses += [(one.get_state, one.set_state) for one in untracked(torch.Generator)]
+        if things is None:
+            with thawed():
+                things = everything(Tensor, *_HOLDERS, *sources)
+                accesses += [(one.get_state, one.set_state) for one in untracked(torch.Generator)]
         self.optimizers = [one for one in things if isinstance(one, Optimizer)]
         with private.no_torch_function():
             self.weights = [one for one in things if isinstance(one, Tensor) and _is_weight(one)]
@@ -79,6 +81,8 @@ class Snapshot:
 
     def _save(self, thing: Any) -> Iterable[object]:
         """Tensors, and the containers that lead to them, go back in place. Returns its parts."""
+        if issubclass(type(thing), Optimizer):  # inside another
+            return [vars(thing)]
         if id(thing) in self._saved or not issubclass(type(thing), Tensor | dict | list | tuple):
             return ()
         self._saved[id(thing)] = thing

@@ -17,7 +17,7 @@ from elbowroom.core.settings import Settings
 from elbowroom.core.sizes import Share, format_size
 from elbowroom.core.trials import Demand, Trial
 from elbowroom.devices import host, malloc, rlimits
-from elbowroom.torch import ceilings, cuda, targets
+from elbowroom.torch import ceilings, cuda, optimizers, targets
 from elbowroom.torch.blocks import Block
 from elbowroom.torch.ceilings import TENSOR_BYTES, Ceiling
 from elbowroom.torch.engine import native
@@ -68,6 +68,7 @@ class Trials:
         """Raises the cap of the run in progress."""
         self._warm = False
         """A run has fitted, so what a first step makes is there, such as an optimizer's state."""
+        optimizers.watch()
         # A thread pool that cannot map its stacks ends the process, so it starts before any cap.
         torch.ones(1 << 18, device=targets.CPU).sum()
 

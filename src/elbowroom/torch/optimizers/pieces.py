@@ -1,0 +1,170 @@
+"""PyTorch's own optimizers, a few tensors at a time.
+
+They update each weight element by element, from its own gradient and state, so the pieces give the
+bits of the whole. What they need is in proportion to the weights, and is measured on a small one.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from elbowroom.torch import private
+from elbowroom.torch.optimizers.room import MOST_PER_BYTE, Room, dense_parts, refusing, trained
+
+_SEPARABLE = {
+    f"{name}.step": getattr(torch.optim, name)
+    for name in "Adadelta Adagrad Adam Adamax ASGD NAdam RAdam RMSprop Rprop SGD".split()
+}
+_SAMPLE = 4096
+"""Elements. Their bytes make the scalars beside them less than a quarter, even on a card."""
+_SCALARS = {"cpu": 64, "cuda": 3 * 512}
+"""Bytes for each weight, such as those of its count of steps."""
+
+Group = dict[str, Any]
+
+
+class _Rates(NamedTuple):
+    """For each byte of a weight."""
+
+    state: float
+    scratch: float
+
+
+class _Piece(NamedTuple):
+    group: Group
+    weights: list[Tensor]
+    scratch: int
+
+
+_known: dict[object, _Rates] = {}
+
+
+def is_separable(step: Callable[..., Any], optimizer: Optimizer) -> bool:
+    """Whether the step is one of those, and nobody has added to it."""
+    code = [step, inspect.unwrap(step), private.gatherer_of(optimizer)]
+    homes = [getattr(one, "__globals__", {}).get("__name__", "") for one in code]
+    return all([home.startswith("torch.") for home in homes]) and step.__qualname__ in _SEPARABLE
+
+
+def can_size(optimizer: Optimizer) -> bool:
+    dense = all([weight.grad.layout is torch.strided for weight in trained(optimizer)])
+    return dense and not optimizer.defaults.get("differentiable")
+
+
+def run(step: Callable[..., Any], optimizer: Optimizer, room: Room) -> None:
+    if room.spares(MOST_PER_BYTE * sum(map(room.bytes_of, trained(optimizer)))):
+        with room.finished():
+            step(optimizer)
+        return
+    with refusing(optimizer):
+        state, pieces = _least_pieces(step, optimizer, room)
+        least = max([piece.scratch for piece in pieces], default=0)
+        room.make(state + least)
+    most = sum([piece.scratch for piece in pieces])
+    while most > least and not room.spares(state + most):
+        most = most * 2 // 3
+    with room.finished():
+        for piece in _joined(pieces, most):
+            part = object.__new__(type(optimizer))
+            groups = [piece.group | {"params": piece.weights}]
+            vars(part).update(vars(optimizer), param_groups=groups)
+            step(part)
+
+
+def _least_pieces(
+    step: Callable[..., Any], optimizer: Optimizer, room: Room
+) -> tuple[int, list[_Piece]]:
+    """The bytes of the state that is still to be made, and the pieces."""
+    state, pieces, scalars = 0, [], _SCALARS[room.device.type]
+    for group in optimizer.param_groups:
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        sizes, singles = list(map(room.bytes_of, weights)), []
+        rates = {}
+        for weight, nbytes in sorted(zip(weights, sizes, strict=True), key=lambda one: -one[1]):
+            if weight.dtype not in rates:
+                count = min(nbytes // weight.itemsize, _SAMPLE)
+                rates[weight.dtype] = _rates(step, group, weight.dtype, count, room)
+        for weight, nbytes in zip(weights, sizes, strict=True):
+            new, scratch = [int(rate * nbytes) + scalars for rate in rates[weight.dtype]]
+            state += 0 if optimizer.state.get(weight) else new
+            singles.append(_Piece(group, [weight], scratch))
+        alike = _are_alike(optimizer, group, weights)
+        pieces += singles if alike else _joined(singles, 1 << 62)
+    return state, pieces
+
+
+def _are_alike(optimizer: Optimizer, group: Group, weights: list[Any]) -> bool:
+    """Whether any few of them take the kernels that all of them would, which may round otherwise.
+
+    On a card, one odd tensor keeps its whole list off the `foreach` kernels.
+    """
+    has_momentum = {bool(optimizer.state.get(w)) for w in weights if "nesterov" in group}
+    if len(set(map(id, weights))) < len(weights) or len(has_momentum) > 1:
+        return False
+    if all([weight.is_cpu for weight in weights]):
+        return True
+    kinds = {(weight.device, type(weight)) for weight in weights}
+    return len(kinds) == 1 and all([_is_regular(weight, optimizer) for weight in weights])
+
+
+def _is_regular(weight: Any, optimizer: Optimizer) -> bool:
+    state = [one for one in optimizer.state.get(weight, {}).values() if isinstance(one, Tensor)]
+    others = [weight.grad, *[one for one in state if one.shape == weight.shape and one.dim()]]
+    layouts = {(one.dtype, _strides(one)) for one in [weight, *others]}
+    extents = [(private.extent(part), part.nbytes) for part in dense_parts(weight)]
+    return len(layouts) == 1 and all([end - start == nbytes for (start, end), nbytes in extents])
+
+
+def _strides(tensor: Tensor) -> tuple[int, ...]:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return tuple([step for size, step in steps if size > 1])
+
+
+def _joined(pieces: list[_Piece], most: int) -> Iterator[_Piece]:
+    """Neighbours in one group, as far as their scratch stays within `most`."""
+    joined: _Piece | None = None
+    for piece in pieces:
+        if joined and joined.group is piece.group and joined.scratch + piece.scratch <= most:
+            joined.weights.extend(piece.weights)
+            joined = joined._replace(scratch=joined.scratch + piece.scratch)
+            continue
+        if joined:
+            yield joined
+        joined = piece._replace(weights=list(piece.weights))
+    if joined:
+        yield joined
+
+
+def _rates(
+    step: Callable[..., Any], group: Group, dtype: torch.dtype, count: int, room: Room
+) -> _Rates:
+    if not count:
+        return _Rates(0, 0)
+    options = {name: one for name, one in group.items() if name not in ("params", "param_names")}
+    switches = {name: _switch(one) for name, one in options.items()}
+    key = step.__qualname__, dtype, count, room.device, *switches.items()
+    if key not in _known:
+        with private.no_modes(), private.no_torch_function(), torch.inference_mode(False):
+            weight = torch.ones(count, dtype=dtype, device=room.device)
+            weight.grad = torch.ones_like(weight)
+            sample = _SEPARABLE[step.__qualname__]([options | {"params": [weight]}])
+            with room.measured() as first:
+                step(sample)
+            with room.measured() as second:
+                step(sample)
+        found = first.kept, max(first.peak - first.kept, second.peak)
+        # On a card, what other threads allocate meanwhile is counted too.
+        rates = [min(max(4 * one // weight.nbytes / 4, 0), MOST_PER_BYTE) for one in found]
+        _known[key] = _Rates(*rates)
+    return _known[key]
+
+
+def _switch(option: object) -> object:
+    """As much of an option as decides which tensors a step makes."""
+    return bool(option) if isinstance(option, int | float) else type(option)

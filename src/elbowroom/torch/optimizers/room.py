@@ -1,0 +1,109 @@
+"""What the open blocks have left for an optimizer's step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from elbowroom.core.errors import BudgetExceeded
+from elbowroom.torch import blocks, cuda, private
+from elbowroom.torch.engine import native
+from elbowroom.torch.refusals import UNANNOUNCED
+
+MOST_PER_BYTE = 8
+"""The most that a usual step adds for each byte of its weights, its first state included."""
+
+
+@dataclass
+class Use:
+    """Tensor bytes."""
+
+    peak: int = 0
+    kept: int = 0
+
+
+class Room:
+    def __init__(self, block: blocks.Block, optimizer: Optimizer) -> None:
+        self.device, self._optimizer = block.device, optimizer
+        self._native = native().Room(block.native)
+
+    def bytes_of(self, weight: Tensor) -> int:
+        return sum([one.nbytes for one in dense_parts(weight) if one.device == self.device])
+
+    def spares(self, nbytes: int) -> bool:
+        """Whether they fit with no eviction, and leave the ceilings their margins."""
+        return bool(self._native.spares(nbytes))
+
+    def can_make(self, nbytes: int) -> bool:
+        return bool(self._native.make(nbytes, False))
+
+    def make(self, nbytes: int) -> None:
+        """Evicts until they fit, or refuses."""
+        self._native.make(nbytes, True)
+
+    @contextmanager
+    def measured(self) -> Iterator[Use]:
+        use, (before, _) = Use(), self._native.levels()
+        yield use
+        after, top = self._native.levels()
+        use.peak, use.kept = top - before, after - before
+
+    @contextmanager
+    def unrefused(self) -> Iterator[None]:
+        """Weights are changing, so a ceiling gives way if it has to."""
+        before = self._native.finish(True, partial(cuda.cap, []))
+        try:
+            yield
+        finally:
+            self._native.finish(before, partial(cuda.cap, []))
+            blocks.sync()
+
+    @contextmanager
+    def finished(self) -> Iterator[None]:
+        """For a step that was found to fit. Should it not, that is raised once it is complete."""
+        with self.unrefused():
+            yield
+        try:
+            self.make(0)
+        except BudgetExceeded as error:
+            error.args = (
+                f"{str(error).replace(UNANNOUNCED, '')}\n{_name(self._optimizer)} took more than "
+                "was expected of it. It has run to its end, so every weight is updated.",
+            )
+            raise
+
+
+@contextmanager
+def refusing(optimizer: Optimizer) -> Iterator[None]:
+    """Around what leaves the weights as they were if it is refused."""
+    try:
+        yield
+    except BudgetExceeded as error:
+        line = f"{_name(optimizer)} was refused. The weights and the optimizer are as they were."
+        if line not in str(error):
+            error.args = (f"{error}\n{line}",)
+        raise
+
+
+def trained(optimizer: Optimizer) -> list[Any]:
+    return [w for group in optimizer.param_groups for w in group["params"] if w.grad is not None]
+
+
+def dense_parts(tensor: Any) -> list[Tensor]:
+    """Those that hold its bytes. A `DTensor` has only this rank's."""
+    if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided:
+        return [tensor]
+    parts = private.inner_tensors(tensor) or private.sparse_parts(tensor)
+    found = [one for part in parts if isinstance(part, Tensor) for one in dense_parts(part)]
+    return found or [tensor] * (tensor.layout is torch.strided)
+
+
+def _name(optimizer: Optimizer) -> str:
+    return f"The optimizer's step ({type(optimizer).__name__})"
