@@ -89,9 +89,15 @@ def inner_tensors(tensor: Any) -> list[Any]:
     return [getattr(tensor, name) for name in names]
 
 
-def bytes_of(storage: UntypedStorage) -> Tensor:
-    """No mode hears of this, and neither does the recorder."""
+@contextmanager
+def unheard() -> Iterator[None]:
+    """No mode hears of the operators in it, and neither does the recorder."""
     with no_modes(), no_torch_function(), _C._ExcludeDispatchKeyGuard(_RECORDER):
+        yield
+
+
+def bytes_of(storage: UntypedStorage) -> Tensor:
+    with unheard():
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 

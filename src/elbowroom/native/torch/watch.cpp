@@ -39,7 +39,7 @@ bool Watch::guard(StorageRecord& record, const c10::TensorImpl& tensor, Digest* 
   if (!record.flagged && !start_watching(record)) return false;
   record.relied_on = record.relied_on || !record.doubted;
   if (read && record.doubted && !*read) *read = digest_of(tensor);
-  if (whole && is_advice()) record.digest = *read;
+  if (whole && is_advice() && (record.parameter || !record.digest)) record.digest = *read;
   return true;
 }
 
@@ -62,8 +62,8 @@ bool Watch::guard_result(StorageRecord& record, bool doubted) {
   record.set_flag();
   record.used_in = step_;
   record.doubted = doubted;
-  if (doubted) take_digest(record);
-  return record.flagged;
+  if (doubted) record.digest = try_digest(record);
+  return record.flagged && (record.digest || !doubted);
 }
 
 // As `look`, but it does not read a storage for recipes that will compare it themselves.
@@ -83,7 +83,7 @@ void Watch::look(StorageRecord& record, bool twice) {
   }
   if (record.digest) {
     const Streams::OnMain stream(streams_);
-    if (record.digest == Digest(record.lock(), on_card)) return storages_.notice_resize(record);
+    if (record.digest == try_digest(record)) return storages_.notice_resize(record);
   }
   record.exposed = record.exposed || record.flagged;
   renew(record, Reason::kExposed);
@@ -139,17 +139,14 @@ void Watch::check(TensorValue& value, bool going) {
 // With a digest, a pointer that is taken later, only to read, does not lose the value.
 void Watch::vouch(TensorValue& value) {
   check(value, false);
-  if (value.home && !value.is_copy && !on_card && !value.home->sliced) {
+  if (value.home && !value.is_copy && !value.home->sliced && !(on_card && value.home->parameter)) {
     look(*value.home, value.home->doubted);
   }
   if (value.is_copy || !value.home) return;
   StorageRecord& record = *value.home;
   if (record.digest || record.nbytes > kMostToRead) return;
   if (!record.parameter && isolate(value)) return;
-  try {
-    take_digest(record);
-  } catch (const c10::OutOfMemoryError&) {  // NOLINT(bugprone-empty-catch): the flag still guards
-  }
+  record.digest = try_digest(record);
 }
 
 bool Watch::isolate(TensorValue& value) {
@@ -210,16 +207,22 @@ void Watch::clear_flags() {
   });
 }
 
-void Watch::take_digest(StorageRecord& record) {
+// None if a card is full, and nothing may be evicted here.
+Digest Watch::try_digest(const StorageRecord& record) const {
   const Streams::OnMain stream(streams_);
-  record.digest = Digest(record.lock(), on_card);
+  try {
+    return {record.lock(), on_card};
+  } catch (const c10::OutOfMemoryError&) {
+    return {};
+  }
 }
 
 void Watch::stop_watching(StorageRecord& record, bool digested) {
   if (record.flagged) look(record);
   if (record.flagged && !record.digest) {
     if (!digested) return renew(record, Reason::kExposed);
-    take_digest(record);
+    const Streams::OnMain stream(streams_);
+    record.digest = digest_of(*bytes_of(record.lock()).unsafeGetTensorImpl());
   }
   if (record.flagged) flag::clear(record.impl());
   record.flagged = record.sealed = false;

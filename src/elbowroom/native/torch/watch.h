@@ -71,7 +71,7 @@ class Watch {
 
  private:
   void renew(StorageRecord& record, Reason why);
-  void take_digest(StorageRecord& record);
+  Digest try_digest(const StorageRecord& record) const;
   void glance(StorageRecord& record, bool twice);
   bool start_watching(StorageRecord& record);
   void stop_watching(StorageRecord& record, bool digested);

@@ -150,7 +150,7 @@ def _rates(
     switches = {name: _switch(one) for name, one in options.items()}
     key = step.__qualname__, dtype, count, room.device, *switches.items()
     if key not in _known:
-        with private.no_modes(), private.no_torch_function(), torch.inference_mode(False):
+        with private.unheard(), torch.inference_mode(False):
             weight = torch.ones(count, dtype=dtype, device=room.device)
             weight.grad = torch.ones_like(weight)
             sample = _SEPARABLE[step.__qualname__]([options | {"params": [weight]}])
