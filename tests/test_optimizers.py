@@ -236,6 +236,21 @@ def test_a_limit_covers_the_optimizer_whose_gradients_its_block_made():
     assert limits_around(optimizer) == []
 
 
+def test_so_it_does_gradients_that_no_operator_has_touched():
+    class Unseen(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight):
+            return weight.sum()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return torch.empty(4)
+
+    with er.budget(1 << 42):
+        Unseen.apply(weight := nn.Parameter(torch.ones(4))).backward()
+    assert limits_around(Lion([weight])) == [1 << 42]
+
+
 @pytest.mark.cpu_only
 def test_the_process_stays_under_its_limit(python):
     python(

@@ -14,24 +14,26 @@ namespace elbowroom {
 // Parts of a block that were not managed. torch/blocks.py has the words.
 enum Note : uint8_t { kOtherHooks = 1, kTransforms = 2, kNotDense = 4 };
 
-// The storages that a block has made or met, among them its gradients. It keeps none alive.
+// The storages that a block has met, and the gradients of its weights. It keeps none alive.
 class Remains {
  public:
-  Remains(std::shared_ptr<Allocations> allocations, int64_t first_serial, const Storages& storages)
-      : allocations_(std::move(allocations)), first_serial_(first_serial) {
-    storages.for_each([&](const StorageRecord& record) { met_.push_back(record.weak); });
+  explicit Remains(const Storages& storages) {
+    storages.for_each([&](const StorageRecord& record) {
+      found_.push_back(record.weak);
+      const auto weight = record.trained.lock();
+      if (weight && weight->grad().has_storage()) {
+        found_.push_back(weight->grad().storage().getWeakStorageImpl());
+      }
+    });
   }
 
-  bool contains(c10::StorageImpl& storage) const {
-    const int64_t serial = allocations_->serial_of(address_of(storage));
+  bool contains(const c10::StorageImpl& storage) const {
     const auto is_it = [&](const auto& one) { return one._unsafe_get_target() == &storage; };
-    return (serial >= first_serial_ && serial < end_serial_) || std::ranges::any_of(met_, is_it);
+    return std::ranges::any_of(found_, is_it);
   }
 
  private:
-  std::shared_ptr<Allocations> allocations_;
-  int64_t first_serial_, end_serial_ = next_serial();
-  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> met_;
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> found_;
 };
 
 struct Block final : Account {

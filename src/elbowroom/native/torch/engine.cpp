@@ -76,7 +76,7 @@ void Engine::close(Block& block, bool failed) {
   following = nullptr;
   journal.close(block);
   if (block.wants_remains && journal.backward_ran) {
-    block.remains = std::make_shared<Remains>(allocations, block.first_serial, storages);
+    block.remains = std::make_shared<Remains>(storages);
   }
   if (pool.accounts.all().size() == 1 && handles.any()) {
     watch.leave(journal.backward_ran || failed, !failed);

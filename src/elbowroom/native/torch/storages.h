@@ -15,6 +15,8 @@ namespace elbowroom {
 class Handle;
 struct StorageRecord;
 
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
 // What a mask holds besides zero.
 struct Mask {
   c10::ScalarType dtype = c10::ScalarType::Undefined;
@@ -67,6 +69,7 @@ struct StorageRecord {
   bool has_own_flag() const;
 
   c10::weak_intrusive_ptr<c10::StorageImpl> weak;
+  WeakTensor trained{at::Tensor().getIntrusivePtr()};  // the weight on it, if that gets gradients
   Ref<TensorValue> current;
   const void* address;
   Bytes nbytes;
