@@ -240,11 +240,12 @@ def test_so_it_does_gradients_that_no_operator_has_touched():
     class Unseen(torch.autograd.Function):
         @staticmethod
         def forward(ctx, weight):
+            ctx.save_for_backward(weight)
             return weight.sum()
 
         @staticmethod
         def backward(ctx, gradient):
-            return torch.empty(4)
+            return torch.empty(ctx.saved_tensors[0].shape)
 
     with er.budget(1 << 42):
         Unseen.apply(weight := nn.Parameter(torch.ones(4))).backward()
@@ -286,19 +287,19 @@ def test_the_process_stays_under_its_limit(python):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_compiled_step_stays_compiled():
+def test_a_compiled_step_is_covered_and_stays_compiled():
     def run(scope):
-        model, optimizer = build(partial(optim.SGD, momentum=0.5))
-        graphs = []
-        step = torch.compile(optimizer.step, backend=lambda one, _: graphs.append(one) or one)
+        def backend(graph, _):
+            return lambda *inputs: seen.append(len(open_blocks())) or graph(*inputs)
+
+        (model, optimizer), seen = build(partial(optim.SGD, momentum=0.5)), []
+        step = torch.compile(lambda: optimizer.step(), backend=backend)
         for _ in range(3):
             with scope:
                 backward(model)
             step()
         torch.compiler.reset()
-        return state(model, optimizer), len(graphs)
+        return state(model, optimizer), seen
 
-    er.budget("4TB")(build(optim.SGD)[1].step)()
-    ours = run(er.budget("4TB"))
-    assert ours == run(nullcontext())
-    assert ours[1]
+    ours, plain = run(er.budget("4TB")), run(nullcontext())
+    assert (ours, plain[1]) == ((plain[0], [1] * 3), [0] * 3)

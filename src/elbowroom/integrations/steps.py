@@ -91,7 +91,8 @@ def wrap(owner: object, fit: Budget, training: Names = (), inference: Names = ()
 
 def unwrap(owner: object) -> None:
     attributes = vars(owner)
-    for step in attributes.pop(_LATEST, ()):
+    steps: list[BudgetedStep] = attributes.pop(_LATEST, [])
+    for step in steps:
         step.fit = None  # if it has been wrapped in turn, it cannot be taken out
         if attributes.get(step.name) is not step:
             continue

@@ -23,7 +23,7 @@ _MOST_KEPT, _MOST_NAMED = 4096, 512
 """Objects to look at, from a context and from the code of its backward."""
 _BARREN = (str, NoneType, type, ModuleType, CodeType, FrameType)
 
-_on_cards = WeakIdKeyDictionary()
+_on_cards: Any = WeakIdKeyDictionary()
 """Each table's version and numbers, since reading one waits for its card."""
 
 

@@ -34,12 +34,21 @@ backward_id: Callable[[], int] = _C._current_graph_task_id
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 
 
-def never_compiled(function: _F) -> _F:
+_frames = _C._dynamo.eval_frame
+dynamo_callback: Callable[[], object] = _frames.get_eval_frame_callback
+"""None, unless the frames that are called from here are given to Dynamo."""
+
+
+def never_compiled(function: _F, callees: bool = True) -> _F:
     """Keep Dynamo out of a function and its callees, without importing Dynamo."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(function.__code__, skip)
+    skip, default = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
+    strategy = _frames._FrameExecStrategy(skip, skip if callees else default)
+    _frames.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
 
 
 # Tensors and storages
@@ -254,7 +263,6 @@ def clear_compiled(codes: list[CodeType] | None) -> list[CodeType]:
     """
     if "torch._dynamo" not in sys.modules:
         return []
-    frames = _C._dynamo.eval_frame
     if codes is None:
         torch._dynamo.reset_code_caches()
         return []
@@ -263,9 +271,9 @@ def clear_compiled(codes: list[CodeType] | None) -> list[CodeType]:
     codes = list(codes)
     for code in codes:
         codes += resumes.get(code, {}).values()
-    known = [code for code in codes if frames._debug_get_cache_entry_list(code)]
+    known = [code for code in codes if _frames._debug_get_cache_entry_list(code)]
     for code in known:
-        frames.reset_code(code)
+        _frames.reset_code(code)
     return known
 
 

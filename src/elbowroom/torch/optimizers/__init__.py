@@ -20,7 +20,7 @@ from elbowroom.torch import blocks, cuda, private
 from elbowroom.torch.optimizers import pieces, whole
 from elbowroom.torch.optimizers.room import Room, dense_parts, refusing, trained
 
-_stepped_after = WeakIdKeyDictionary()
+_stepped_after: Any = WeakIdKeyDictionary()
 """For each optimizer, the number of the latest block that had ended before its last step."""
 
 
@@ -30,24 +30,53 @@ def watch() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
+@private.never_compiled
 def _before_step(*_: object) -> None:
-    if not torch.compiler.is_compiling():
-        private.wrap_running_step(_wrapped)
+    if torch.compiler.is_compiling():
+        private.break_graph()  # so that this runs. PyTorch's steps begin with a break anyway
+    private.wrap_running_step(_wrapped)
 
 
 def _wrapped(step: Callable[..., Any]) -> Callable[..., Any]:
-    def budgeted_step(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return step(*args, **kwargs)
-        return _step(step, *args, **kwargs)
+    def budgeted_step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        if private.dynamo_callback() is None:
+            return _step(step, optimizer, *args, **kwargs)
+        with _Whole(optimizer) as update:  # each piece would be compiled anew
+            update.begin()
+            return step(optimizer, *args, **kwargs)
 
-    return budgeted_step
+    return private.never_compiled(budgeted_step, callees=False)
+
+
+class _Whole:
+    """Guards a step that runs whole, from when its update begins."""
+
+    @private.never_compiled
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._rest, self._begun = optimizer, ExitStack(), False
+
+    @private.never_compiled
+    def begin(self) -> None:
+        begun, self._begun = self._begun, True
+        if not begun and (room := self._rest.enter_context(_covered(self._optimizer))):
+            self._rest.enter_context(whole.guarded(self._optimizer, room))
+
+    def after(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        self.begin()
+        return loss
+
+    @private.never_compiled
+    def __enter__(self) -> _Whole:
+        return self
+
+    @private.never_compiled
+    def __exit__(self, *error: Any) -> None:
+        self._rest.__exit__(*error)
 
 
 @private.never_compiled
 def _step(step: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-    if private.backward_id() != -1 or cuda.is_capturing():
-        return step(optimizer, *args, **kwargs)
     closure = args[0] if args else kwargs.get("closure")
     usual = len(args) + len(kwargs) <= 1 and kwargs.keys() <= {"closure"}
     if usual and pieces.is_separable(step, optimizer):
@@ -62,35 +91,21 @@ def _step(step: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwarg
                 with whole.guarded(optimizer, room):
                     step(optimizer)
         return loss
-
-    with ExitStack() as rest:
-
-        @cache
-        def begin() -> None:
-            if room := rest.enter_context(_covered(optimizer)):
-                rest.enter_context(whole.guarded(optimizer, room))
-
+    with _Whole(optimizer) as update:
         if not callable(closure):
-            begin()
+            update.begin()
         elif args:
-            args = partial(_then, closure, begin), *args[1:]
+            args = partial(update.after, closure), *args[1:]
         else:
-            kwargs["closure"] = partial(_then, closure, begin)
+            kwargs["closure"] = partial(update.after, closure)
         return step(optimizer, *args, **kwargs)
-
-
-def _then(closure: Callable[..., Any], begin: Callable[[], None], /, *args: Any, **kw: Any) -> Any:
-    """The update begins once the closure has made the gradients."""
-    loss = closure(*args, **kw)
-    begin()
-    return loss
 
 
 @contextmanager
 def _covered(optimizer: Optimizer) -> Iterator[Room | None]:
     """The room on the gradients' device, if a budget covers this step."""
     ended = [one for one in tuple(blocks.ended) if one.number > _stepped_after.get(optimizer, 0)]
-    if not (ended or blocks.open_blocks()):
+    if not (ended or blocks.open_blocks()) or private.backward_id() != -1 or cuda.is_capturing():
         yield None
         return
     gradients = [part for weight in trained(optimizer) for part in dense_parts(weight.grad)]

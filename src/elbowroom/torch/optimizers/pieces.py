@@ -81,7 +81,8 @@ def _least_pieces(
     step: Callable[..., Any], optimizer: Optimizer, room: Room
 ) -> tuple[int, list[_Piece]]:
     """The bytes of the state that is still to be made, and the pieces."""
-    state, pieces, scalars = 0, [], _SCALARS[room.device.type]
+    state, scalars = 0, _SCALARS[room.device.type]
+    pieces: list[_Piece] = []
     for group in optimizer.param_groups:
         weights = [weight for weight in group["params"] if weight.grad is not None]
         sizes, singles = list(map(room.bytes_of, weights)), []

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -28,7 +28,7 @@ class _Step(NamedTuple):
     peak: int
 
 
-_latest = WeakIdKeyDictionary()
+_latest: Any = WeakIdKeyDictionary()
 
 
 @contextmanager
