@@ -60,6 +60,61 @@ def test_ties_gradients_and_the_optimizer_follow():
     assert not weight.equal(before)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("when", ["before", "loaded", "gradient", "compiled"])
+@pytest.mark.parametrize(("name", "options"), [("Adam", {}), ("SGD", {"momentum": 0.9})])
+def test_a_fused_optimizer_trains_alike_with_state_in_the_old_layout(name, options, when):
+    def trained(device):
+        torch.manual_seed(0)
+        model = nn.Conv2d(4, 4, 2)
+        optimizer = getattr(torch.optim, name)(model.parameters(), 0.1, fused=True, **options)
+        step = optimizer.step
+        if when == "compiled":
+            step = torch.compile(step, backend="eager")
+        for n, slope in enumerate(torch.randn(4, 4, 4, 2, 2)):
+            if n == 1:
+                saved = copy.deepcopy(optimizer.state_dict())
+                er.precision(device).apply(model)
+            if n == 2 and when == "loaded":
+                optimizer.load_state_dict(saved)
+            optimizer.zero_grad()
+            (model.weight * slope).sum().backward()
+            if when == "gradient":  # as a view of one of DDP's buckets is
+                model.weight.grad = slope
+            step()
+        assert channels_last(model.weight) == (device is A100)
+        return model.weight.contiguous()
+
+    assert_identical(trained(A100), trained(CPU))
+
+
+def test_weights_that_share_memory_go_on_sharing_it():
+    model = nn.Sequential(*[nn.Conv2d(2, 2, 3, bias=False) for _ in range(4)])
+    flat = torch.ones(40)
+    model[0].weight.data = flat[:36].view(2, 2, 3, 3)
+    model[1].weight.data = model[2].weight.data
+    model[3].weight.data = torch.ones(4, 2, 3, 3)[:2]  # nobody has the rest
+    er.precision(A100).apply(model)
+    flat.zero_()
+    model[2].weight.data.zero_()
+    assert [bool(layer.weight.any()) for layer in model] == [False, False, False, True]
+    assert channels_last(model[3].weight)
+    model.half()
+    model[1].weight.data = model[2].weight.data
+    with pytest.raises(er.Error, match=r"1\.weight shares its memory"):
+        er.precision(T4).apply(model)
+    assert dtypes(model) == {float16}
+
+
+def test_of_buffers_only_a_mask_may_overflow():
+    model = nn.BatchNorm1d(2)
+    model.register_buffer("mask", torch.full((2, 2), -1e9).triu(1))
+    assert er.precision(T4).apply(model, "unet").mask.isinf().any()
+    model.float().running_var.fill_(1e6)
+    with pytest.raises(er.Error, match="running_var has values beyond 65504"):
+        er.precision(T4).apply(model, "unet")
+
+
 def test_training_widens_only_the_weights_that_it_must():
     model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2)).half()
     er.precision(T4).apply(model)
@@ -223,6 +278,16 @@ def test_sdxl_never_decodes_in_float16(device, monkeypatch):
     pipeline.vae.decoder.register_forward_hook(lambda _, args, image: seen.append(image.dtype))
     draw(pipeline)
     assert seen == [bfloat16]
+
+
+@pytest.mark.filterwarnings("ignore:`upcast_vae`")
+@pytest.mark.parametrize("device", [A100, T4], ids=str)
+def test_nor_after_its_image_to_image_pipeline_has_narrowed_the_vae(device):
+    chosen = er.precision(device)
+    pipeline = chosen.apply(build("StableDiffusionXLImg2ImgPipeline", xl=True))
+    draw(pipeline, image=torch.rand(1, 3, 16, 16), strength=0.6)
+    assert pipeline.vae.decode(torch.ones(1, 4, 8, 8)).sample.dtype is chosen.dtype("vae")
+    draw(pipeline, image=torch.rand(1, 3, 16, 16), strength=0.6)
 
 
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")

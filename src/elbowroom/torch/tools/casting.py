@@ -7,6 +7,7 @@ cast what one part hands to another.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from elbowroom.core.errors import BadType, BadValue
+from elbowroom.torch import private
+from elbowroom.torch.tools import layouts
+from elbowroom.torch.tools.state import everything
 
 _HALVES = (torch.float16, torch.bfloat16)
 _ORDINARY = (*_HALVES, torch.float32, torch.float64)
@@ -41,6 +45,7 @@ def apply(
         for label, model, role in parts
         for change in _changes(label, model, dtypes[role], layout, role == "training")
     ]
+    layouts.watch_optimizers()
     for change in changes:
         _convert(*change)
     mixed = any(dtypes[one] != torch.float32 for one in ("unet", "text_encoder", "vae"))
@@ -49,8 +54,10 @@ def apply(
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters()  # cuDNN wants its weights in one block
         if mixed and role == "vae":
+            overflows = getattr(getattr(model, "config", None), "force_upcast", False)
+            pinned = kind == "mps" or bool(overflows)
             for door in _doors(model):
-                _guard(door, _Entry(dtypes[role], everything=True, pinned=kind == "mps"))
+                _guard(door, _Entry(dtypes[role], everything=True, pinned=pinned))
         elif mixed and role == "unet":
             _guard(model, _Entry(dtypes[role], everything=False, pinned=False))
 
@@ -91,6 +98,7 @@ def _changes(
         for weight in module.parameters(recurse=False)
     }
     wide = [] if training else _kept_wide(model, dtype)
+    shared = _shared(model) if training else set()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if not _is_plain(tensor):
             if training:
@@ -113,7 +121,13 @@ def _changes(
                 f"cannot convert {label} to float16, since {name} has values beyond 65504. "
                 "Nothing was changed."
             )
-        takes_layout = id(tensor) in kernels and tensor.dim() == 4
+        if id(tensor) in shared and wanted != tensor.dtype:
+            raise BadValue(
+                f"cannot widen {label}, since {name} shares its memory with another tensor, such "
+                "as a flat buffer, whose updates it would no longer see. Nothing was changed. "
+                "Apply the choice before the memory is shared."
+            )
+        takes_layout = id(tensor) in kernels and id(tensor) not in shared and tensor.dim() == 4
         yield _Change(tensor, wanted, layout if takes_layout else torch.preserve_format)
 
 
@@ -124,6 +138,33 @@ def _is_plain(tensor: Tensor) -> bool:
         and tensor.layout in (torch.strided, torch.sparse_coo)
         and (tensor.dtype in _ORDINARY or not tensor.is_floating_point())
     )
+
+
+def _shared(model: nn.Module) -> set[int]:
+    """The ids of its tensors that overlap another of them, or lie in a larger one anywhere."""
+    own = list(filter(_has_memory, (*model.parameters(), *model.buffers())))
+    users = Counter(map(private.storage_id, own))
+    sharers: dict[int, list[Tensor]] = {
+        private.storage_id(one): []
+        for one in own
+        if users[private.storage_id(one)] > 1 or one.nbytes < one.untyped_storage().nbytes()
+    }
+    for other in filter(_has_memory, everything(Tensor) if sharers else ()):
+        sharers.get(private.storage_id(other), []).append(other)
+    ours, found = set(map(id, own)), set()
+    for tensor in own:
+        start, end = private.extent(tensor)
+        for other in sharers.get(private.storage_id(tensor), ()):
+            if other is not tensor and (id(other) in ours or other.nbytes > tensor.nbytes):
+                first, last = private.extent(other)
+                if first < end and start < last:
+                    found.add(id(tensor))
+    return found
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    plain = type(tensor) in (Tensor, nn.Parameter)
+    return plain and private.is_strided(tensor) and not tensor.is_nested
 
 
 def _for_training(tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
@@ -148,11 +189,17 @@ def _kept_wide(model: nn.Module, dtype: torch.dtype) -> list[str]:
 
 
 def _overflows(tensor: Tensor) -> bool:
-    """Buffers are let through, since a mask is meant to become infinite."""
-    if not isinstance(tensor, nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
+    if tensor.is_meta or tensor.layout != torch.strided or not tensor.numel():
         return False
-    ends = torch.stack(tensor.detach().aminmax()) if tensor.numel() else tensor.detach()
-    return bool((ends.isfinite() & ends.half().isinf()).any())
+    ends = torch.stack(tensor.detach().aminmax())
+    return bool((ends.isfinite() & ends.half().isinf()).any()) and not _is_mask(tensor)
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    """A buffer of zeros and one negative number, which is meant to become infinite."""
+    if isinstance(tensor, nn.Parameter) or (least := tensor.min()) >= 0:
+        return False
+    return bool(((tensor == 0) | (tensor == least)).all())
 
 
 def _convert(tensor: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> None:
@@ -171,7 +218,7 @@ class _Entry(NamedTuple):
     everything: bool
     """All floating inputs, and not just the latents. A UNet's timestep must keep its digits."""
     pinned: bool
-    """On MPS the SDXL pipelines cast the VAE to the latents' float16, where it overflows."""
+    """SDXL's pipelines leave the VAE in float16, where it overflows: on MPS, and after encoding."""
 
 
 def _doors(vae: nn.Module) -> list[nn.Module]:
