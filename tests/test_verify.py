@@ -1,4 +1,6 @@
 import random
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import make_dataclass
 from itertools import count
 from types import SimpleNamespace
@@ -62,6 +64,47 @@ def test_schedulers_scalers_and_weights_outside_the_model_are_restored():
     before = everything()
     assert er.verify(step, model, er.budget(extra=TIGHT))
     assert everything() == before
+
+
+def test_averages_of_the_weights_and_attributes_of_any_container_are_restored():
+    from diffusers.training_utils import EMAModel
+
+    model = nn.Linear(4, 4)
+    model.recent, model.seen, model.counts = deque([0], 2), {0}, np.zeros(2)
+    optimizer, average = torch.optim.SGD(model.parameters(), 0.1), EMAModel(model.parameters())
+    listed = [weight.detach().clone() for weight in model.parameters()]
+    named = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+
+    def step():
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        average.step(model.parameters())
+        for shadow, (name, weight) in zip(listed, model.state_dict().items(), strict=True):
+            named[name] = named[name].lerp(weight, 0.1)
+            shadow.lerp_(weight, 0.1)
+        model.recent.append(1)
+        model.seen.add(1)
+        model.counts += 1
+
+    before = bits([average.state_dict(), listed, named])
+    assert er.verify(step, model, er.budget(extra="1MB"))
+    assert bits([average.state_dict(), listed, named]) == before
+    assert (list(model.recent), model.seen, model.counts.any()) == ([0], {0}, False)
+
+
+def test_another_threads_training_is_refused_and_not_undone_in_silence():
+    model, fit, tries = nn.Linear(2, 2), er.budget(extra="1MB"), []
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def step():
+        tries.append(pool.submit(optimizer.step).exception())
+
+    with ThreadPoolExecutor(1, "trainer") as pool:
+        step()
+        with pytest.raises(er.Error, match="thread 'trainer_0' tried a step of SGD"):
+            er.verify(step, model, fit)
+        step()
+    assert [isinstance(one, er.Error) for one in tries] == [False, True, True, True, False]
 
 
 def test_buffers_that_the_step_fills_or_resizes_and_an_optimizer_with_a_history():

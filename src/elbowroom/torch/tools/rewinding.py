@@ -56,7 +56,10 @@ class Start:
 
 @contextmanager
 def optimizers_kept_whole() -> Iterator[None]:
-    """An optimizer that fails while it makes its state cannot step again, so that is dropped."""
+    """An optimizer that fails while it makes its state cannot step again, so that is dropped.
+
+    A budget refuses a step whole, but the allocator and the cap on the process do not.
+    """
     new: list[tuple[Optimizer, Tensor]] = []
 
     def before_step(optimizer: Optimizer, *_: Any) -> None:

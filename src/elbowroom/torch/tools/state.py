@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import random
 import sys
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -23,8 +24,10 @@ from elbowroom.core.objects import instances, thawed, untracked
 from elbowroom.devices.adapters import family
 from elbowroom.torch import private
 from elbowroom.torch.tools.stash import Stash
+from elbowroom.torch.tools.threads import training_alone
 
 _HOLDERS = nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler
+_SAVED = Tensor, dict, list, tuple, deque, set
 _WRAPPERS = "torch.nn.parallel", "torch.distributed.fsdp.fully_sharded_data_parallel"
 """Their attributes describe state in C++ and on other ranks, which cannot be put back."""
 
@@ -35,7 +38,7 @@ def everything(*classes: type) -> list[Any]:
 
 
 class Snapshot:
-    """Modules, trained tensors, optimizers, schedulers, scalers and generators."""
+    """Modules, trained tensors, optimizers, schedulers, scalers, averages and generators."""
 
     def __init__(self, stash: Stash, things: list[Any] | None = None) -> None:
         """Of the global generators and these things, or else of all in the process."""
@@ -48,7 +51,8 @@ class Snapshot:
         todo: list[object] = []
         if things is None:
             with thawed():
-                things = everything(Tensor, *_HOLDERS, *sources)
+                todo += _copies_of_weights()
+                things = everything(Tensor, *_HOLDERS, *sources) + _other_holders()
                 accesses += [(one.get_state, one.set_state) for one in untracked(torch.Generator)]
         self.optimizers = [one for one in things if isinstance(one, Optimizer)]
         with private.no_torch_function():
@@ -83,9 +87,14 @@ class Snapshot:
         """Tensors, and the containers that lead to them, go back in place. Returns its parts."""
         if issubclass(type(thing), Optimizer):  # inside another
             return [vars(thing)]
-        if id(thing) in self._saved or not issubclass(type(thing), Tensor | dict | list | tuple):
+        is_array = type(thing) is getattr(sys.modules.get("numpy"), "ndarray", None)
+        if id(thing) in self._saved or not (is_array or issubclass(type(thing), _SAVED)):
             return ()
         self._saved[id(thing)] = thing
+        if is_array:
+            with suppress(TypeError, ValueError):  # no tensor has its dtype or its strides
+                return [torch.from_numpy(thing)] if thing.flags.writeable else ()
+            return ()
         if isinstance(thing, Tensor):
             return self._save_tensor(thing)
         if isinstance(thing, tuple):
@@ -113,9 +122,50 @@ class Snapshot:
 def snapshot() -> Iterator[Snapshot]:
     """It is restored at the end, however that comes."""
     with ExitStack() as finish:
+        finish.enter_context(training_alone())
         finish.callback((stash := Stash()).close)
         finish.callback((start := Snapshot(stash)).restore)
         yield start
+
+
+def _other_holders() -> list[Any]:
+    """What a checkpoint would load, such as an average of the weights.
+
+    Data loaders are left out, since their workers cannot go back.
+    """
+    loading = [cls for cls in family([object]) if "load_state_dict" in vars(cls)]
+    classes = [cls for cls in family(loading) if not issubclass(cls, (*_HOLDERS, Iterable))]
+    return [one for one in instances(classes) if hasattr(one, "__dict__")]
+
+
+def _copies_of_weights() -> list[object]:
+    """The lists and dictionaries of tensors that have one for each weight of some optimizer."""
+    containers, found = instances([list, dict, OrderedDict]), list[object]()
+    with private.no_torch_function():
+        wanted = [shapes for one in everything(Optimizer) if (shapes := _shapes(_trained(one)))]
+        for container in containers if wanted else ():
+            values = container if type(container) is list else container.values()
+            with suppress(RuntimeError):  # another thread is changing it
+                if values and all(map(_is_dense, values)):
+                    shapes = _shapes(values)
+                    found += [container] * any([one <= shapes for one in wanted])
+    return found
+
+
+def _trained(optimizer: Optimizer) -> list[Tensor]:
+    groups = vars(optimizer).get("param_groups", ())  # its constructor may have raised
+    return [weight for group in groups for weight in group["params"] if weight.requires_grad]
+
+
+def _shapes(tensors: Iterable[Tensor]) -> Counter[torch.Size]:
+    return Counter([one.shape for one in tensors if _is_dense(one)])
+
+
+def _is_dense(thing: Any) -> bool:
+    if type(thing) in (Tensor, nn.Parameter):
+        return not thing.is_nested and private.is_strided(thing)
+    inner = private.inner_tensors(thing) if issubclass(type(thing), Tensor) else ()
+    return any(map(_is_dense, inner)) and not thing.is_nested
 
 
 def _is_weight(tensor: Tensor) -> bool:
@@ -139,6 +189,10 @@ def _refill(container: Any, contents: list[Any]) -> None:
         return
     if isinstance(container, list):
         container[:] = contents
+        return
+    if isinstance(container, deque | set):
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(contents)
         return
     items = dict(zip(contents[::2], contents[1::2], strict=True))
     for key, value in items.items():
