@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import ctypes
 import inspect
+import os
 import re
 import sys
+import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
@@ -201,6 +204,40 @@ STORAGE: Any = _C.StorageBase
 FUNCTION_BASE: type = _C._FunctionBase
 SAVED_PREFIX = "_raw_saved_"
 """A node's attributes that give what it saved without running an unpack hook."""
+
+
+class _Gate:
+    """Stands for autograd's engine, and makes other threads wait for it."""
+
+    def __init__(self, engine: Any) -> None:
+        self.engine, self.opened = engine, threading.Event()
+        self._process, self._thread = os.getpid(), threading.get_ident()
+
+    def __getattr__(self, name: str) -> Any:
+        if os.getpid() == self._process and threading.get_ident() != self._thread:
+            self.opened.wait()
+        return getattr(self.engine, name)
+
+
+@contextmanager
+def no_new_backward() -> Iterator[bool]:
+    """Other threads start no backward pass meanwhile. Gives whether one is in a pass already."""
+    home: Any = torch.autograd.Variable
+    gate = _Gate(home._execution_engine)
+    try:
+        home._execution_engine = gate
+        yield _is_backward_elsewhere()
+    finally:
+        gate.opened.set()
+        while type(top := home._execution_engine) is _Gate and top.opened.is_set():
+            home._execution_engine = top.engine
+
+
+def _is_backward_elsewhere() -> bool:
+    tops = sys._current_frames()
+    del tops[threading.get_ident()]
+    frames = [frame for top in tops.values() for frame, _ in traceback.walk_stack(top)]
+    return any([frame.f_code.co_name == "_engine_run_backward" for frame in frames])
 
 
 def node_types() -> list[type]:

@@ -15,6 +15,8 @@ from torch import nn
 
 import elbowroom as er
 from elbowroom.devices import cgroups, host
+from elbowroom.leaks import frameworks
+from elbowroom.leaks.scans import scanning
 
 KIB, GIB = 1 << 10, 1 << 30
 
@@ -354,3 +356,30 @@ def test_readings_inside_torch_compile(python):
         assert min(allocated, change, *seen) >= 4096 and "model" in paths
         """
     )
+
+
+def test_what_another_threads_backward_is_freeing_is_not_read():
+    inside, scanned = threading.Event(), threading.Event()
+    saved = torch.ones(2, requires_grad=True) + 1
+    loss = saved.sin().sum()
+    loss.register_hook(lambda _: (inside.set(), scanned.wait(60))[0])
+    with ThreadPoolExecutor(1) as pool:
+        before, done = er.holders(saved), pool.submit(loss.backward)
+        inside.wait(60)
+        during = er.holders(saved)
+        scanned.set()
+        done.result()
+    assert ["saved_self" in str(paths) for paths in (before, during)] == [True, False]
+
+
+def test_another_threads_backward_waits_for_a_scan_to_end():
+    weight, engine = torch.ones(2, requires_grad=True), torch.autograd.Variable._execution_engine
+    loss = weight.sum()
+    with ThreadPoolExecutor(1) as pool:
+        with scanning(frameworks.loaded()):
+            done = pool.submit(loss.backward)
+            with pytest.raises(TimeoutError):
+                done.result(1)
+        done.result(60)
+    assert weight.grad.tolist() == [1, 1]
+    assert torch.autograd.Variable._execution_engine is engine

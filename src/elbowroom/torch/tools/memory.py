@@ -41,6 +41,8 @@ class TorchAdapter(Adapter):
     def __init__(self) -> None:
         self._storages: dict[int, Sequence[Owned]] = {}
         self._saved: dict[int, list[str]] = {}
+        self._in_flux = False
+        """Another thread's backward is freeing saved tensors and gradients. To read one crashes."""
 
     def tensor_types(self) -> list[type]:
         return [TensorBase, STORAGE, *private.checkpoint_types()]
@@ -53,7 +55,11 @@ class TorchAdapter(Adapter):
 
     @contextmanager
     def quietly(self) -> Iterator[None]:
-        with private.no_torch_function(), private.backend_only():
+        with (
+            private.no_new_backward() as self._in_flux,
+            private.no_torch_function(),
+            private.backend_only(),
+        ):
             yield
 
     def look(self, tensor: Any) -> tuple[Sequence[Owned], Sequence[Link]]:
@@ -69,7 +75,8 @@ class TorchAdapter(Adapter):
         node, is_leaf = _history(tensor, base) if _requires_grad(tensor) else (None, True)
         if node is not None:
             links.append(Link(".grad_fn", node, True))
-        if (is_leaf or _retains_grad(tensor)) and (grad := _grad(tensor)) is not None:
+        has_grad = not self._in_flux and (is_leaf or _retains_grad(tensor))
+        if has_grad and (grad := _grad(tensor)) is not None:
             links.append(Link(".grad", grad))
         if private.has_storage(tensor):
             try:
@@ -129,7 +136,7 @@ class TorchAdapter(Adapter):
                     yield Link("", earlier, True)
         if "variable" in fields:
             yield Link(".variable", node.variable, True)
-        for name in self._saved[id(base)]:
+        for name in () if self._in_flux else self._saved[id(base)]:
             try:
                 saved = fields[name].__get__(node)
             except RuntimeError:  # backward has freed them
