@@ -41,6 +41,14 @@ def test_a_script_gets_its_arguments_and_its_folder(python, tmp_path):
     assert "never imported torch" in done.stderr
 
 
+def test_another_thread_cannot_import_torch_first_and_leave_the_budget_unstarted(tmp_path):
+    source = "import concurrent.futures as f\nf.ThreadPoolExecutor().submit(__import__, 'torch')"
+    (tmp_path / "train.py").write_text(source + ".result()")
+    done = elbowroom("run", "--budget", "1GB", tmp_path / "train.py")
+    assert done.returncode == 1
+    assert "is the first to import torch" in done.stderr
+
+
 def test_a_folder_runs_and_its_main_module_outlasts_its_body(tmp_path):
     (tmp_path / "app").mkdir()
     source = "import atexit, pickle, sys\nclass Mine: pass\natexit.register(pickle.dumps, Mine())\n"

@@ -8,6 +8,8 @@ import runpy
 import sys
 import threading
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -35,7 +37,7 @@ class Program:
         process = os.getpid()
         try:
             # Scripts set CUDA_VISIBLE_DEVICES and thread counts before they import torch.
-            with once_imported("torch", self._start):
+            with once_imported("torch", self._start), _torch_on_main_thread():
                 if self.module is not None and not _exists(self.module):
                     _say(f"elbowroom: cannot find the module {self.module!r}.")
                     return 2
@@ -102,6 +104,28 @@ class Program:
             _say(f"elbowroom: no report was written: {error}")
         else:
             _say(f"elbowroom: the report is in {self.report}")
+
+
+class _MainThreadFirst:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        thread = threading.current_thread()
+        is_first = name == "torch" and name not in sys.modules
+        if is_first and thread is not threading.main_thread() and not disabled():
+            raise BadValue(
+                f"the thread {thread.name!r} is the first to import torch, so the budget would "
+                "never start. elbowroom run manages the main thread: import torch there first. "
+                "To train on another thread, enter er.budget(...) on it, and use plain python."
+            )
+
+
+@contextmanager
+def _torch_on_main_thread() -> Iterator[None]:
+    sys.meta_path.insert(0, finder := _MainThreadFirst())
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            sys.meta_path.remove(finder)
 
 
 def prepare(options: Namespace, args: list[str]) -> Program:
