@@ -273,6 +273,14 @@ def test_with_budgets_disabled_the_plain_step_has_to_fit(monkeypatch):
     assert 0.99 * MIB < loose.report.peak_bytes <= MIB
 
 
+def test_a_plain_optimizers_step_has_to_fit_in_one_piece(monkeypatch):
+    job = mlp(256, optimizer=partial(torch.optim.Adam, foreach=True))
+    job(2)()
+    monkeypatch.setenv("ELBOWROOM_DISABLE", "1")
+    with pytest.raises(er.BudgetExceeded, match="batch of 1"):
+        er.largest_batch(job, budget("1400KB"))  # gradients and scratch take 771 KiB each
+
+
 @pytest.mark.parametrize(
     "error",
     [

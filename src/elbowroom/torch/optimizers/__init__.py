@@ -119,6 +119,8 @@ def _covered(optimizer: Optimizer) -> Iterator[Room | None]:
                 if device.type == "cuda":  # a block that has named no device moves to it now
                     torch.empty(1, device=device)
         ours = [block for block in blocks.open_blocks() if block.device in devices]
+        # A trial of the plain step only measures, and the real one will have no pieces.
+        ours = [block for block in ours if block.ceilings[0].native.evicts]
         yield Room(ours[-1], optimizer) if ours else None
     if ended:
         _stepped_after[optimizer] = ended[-1].number
