@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from support import ACTIVATION, Raw, Tower, check, raw_tower, storm, train
+from torch.autograd import forward_ad
 
 import elbowroom as er
 
@@ -22,6 +23,12 @@ address_of = torch._C._data_address
 @dataclass(slots=True)
 class Launch:
     pointer: object
+
+
+class Launching(torch.nn.Module):
+    def __init__(self, pointer):
+        super().__init__()
+        self.pointer = pointer
 
 
 def nested(thing, depth=9):
@@ -48,9 +55,13 @@ FORMS = {
     "a partial": lambda at: partial(print, end=at),
     "a table": lambda at: torch.tensor([at]),
     "a strided table": lambda at: torch.tensor([[0, at], [0, 0]])[:, 1],
+    "a long table": lambda at: torch.arange(9000) * 4 + at,
+    "a layer": lambda at: torch.nn.Sequential(Launching(at)),
     "a descriptor": lambda at: torch.tensor([0, at]).view(torch.uint8),
 }
 NAMED = []
+state = types.ModuleType("state")
+state.pointers = []
 
 
 def pointing(keep, raw):
@@ -69,9 +80,9 @@ def pointing(keep, raw):
         def backward(ctx, gradient):
             (x,) = ctx.saved_tensors
             moved.append(ctx.where != str(address_of(x)))
-            return gradient * x.cos() + 0 * len(NAMED)
+            return gradient * x.cos() + 0 * len(NAMED + state.pointers)
 
-    return Pointing.apply, moved
+    return type("Heir", (Pointing,), {}).apply, moved
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -83,14 +94,20 @@ def test_a_tensor_with_a_recipe_stays(form):
 
 @pytest.mark.parametrize(
     "keep",
-    [FORMS["a namespace"], FORMS["a table"], lambda at: [0] * 9000 + [at], NAMED.append],
-    ids=["a namespace", "a table", "too much to search", "a global"],
+    [
+        FORMS["a namespace"],
+        FORMS["a table"],
+        lambda at: [0] * 99000 + [at],
+        NAMED.append,
+        state.pointers.append,
+    ],
+    ids=["a namespace", "a table", "too much to search", "a global", "in a module"],
 )
 def test_a_tensor_that_could_be_offloaded_stays(folder, keep):
     apply, moved = pointing(keep, raw=True)
     fit = er.budget(extra="1GB", offload=folder)
     train(Tower(lambda h: Raw.apply(apply(h + 1)), depth=4), storm(fit))
-    NAMED.clear()
+    NAMED.clear(), state.pointers.clear()
     assert (moved, fit.report.offloaded_bytes >= 3 * ACTIVATION) == ([False] * 4, True)
 
 
@@ -149,3 +166,21 @@ def test_a_backward_outside_any_block_gets_the_objects_that_were_saved():
         loss.backward()
 
     check(Tower, step, bounded=False)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jvp_gets_what_was_saved_for_it():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x, x), ctx.save_for_forward(2 * x)
+            return x * x
+
+        @staticmethod
+        def jvp(ctx, tangent):
+            return ctx.saved_tensors[0] * tangent
+
+    x = torch.full((2,), 3.0, requires_grad=True)
+    with er.budget(extra="1MB"), forward_ad.dual_level():
+        dual = Square.apply(forward_ad.make_dual(x, torch.ones(2)))
+        assert forward_ad.unpack_dual(dual).tangent.tolist() == [6, 6]

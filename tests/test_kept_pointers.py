@@ -144,3 +144,16 @@ def test_what_is_still_in_memory_is_kept_once_a_change_is_seen():
             (model() + early).backward()
 
     check(Tower, step)
+
+
+def test_a_factorys_result_that_is_filled_by_slices_keeps_its_recipe():
+    x = torch.randn(16, 4096, requires_grad=True)
+    with storm() as fit:
+        filled = torch.zeros(16, 4096)
+        for row in range(16):
+            filled[row] = x[row]
+        loss = filled.sin().sum()
+        del filled
+        loss.backward()
+    assert fit.report.recomputed_ops > 16
+    assert_identical(x.grad, x.detach().cos())

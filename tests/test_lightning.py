@@ -215,12 +215,14 @@ def test_a_limit_covers_validation_testing_and_prediction():
             self.note("predict")
             return batch
 
-    trainer, model = make([BudgetCallback("4TB")], Inferring)
-    trainer.fit(model, batches(1), batches(1))
+    callbacks = [BudgetCallback("4TB"), pl.callbacks.ModelCheckpoint("saved")]
+    trainer, model = make(callbacks, Inferring, val_check_interval=1, enable_checkpointing=True)
+    trainer.fit(model, batches(2), batches(1))
     for run in (trainer.validate, trainer.test, trainer.predict):
         run(model, batches(1))
-    assert model.seen == {("train", 1), ("validation", 1), ("test", 1), ("predict", 1)}
-    assert "run" not in vars(trainer.predict_loop) | vars(trainer.fit_loop.epoch_loop.val_loop)
+    places = "train", "validation", "test", "predict"
+    assert model.seen == {("save", 0), *[(place, 1) for place in places]}
+    assert "_predict_step" not in vars(trainer.predict_loop)
 
 
 def test_a_checkpoint_resumes_with_or_without_the_callback(tmp_path):

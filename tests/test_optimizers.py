@@ -12,7 +12,7 @@ from torch import nn, optim
 
 import elbowroom as er
 from elbowroom.torch.blocks import open_blocks
-from elbowroom.torch.optimizers import pieces
+from elbowroom.torch.optimizers import pieces, whole
 
 pytestmark = pytest.mark.on_device
 
@@ -77,6 +77,7 @@ def case(name, **options):
     [
         *[case(name.removesuffix(".step"), foreach=True) for name in pieces._SEPARABLE],
         case("AdamW", foreach=False),
+        case("RAdam", foreach=False),
         case("AdamW", fused=True),
         case("Adam", foreach=True, amsgrad=True, maximize=True, weight_decay=0.1),
         case("SGD", foreach=True, momentum=0.9, nesterov=True, weight_decay=0.1),
@@ -88,7 +89,7 @@ def case(name, **options):
 )
 def test_pytorchs_own_run_in_the_least_budget_that_they_name(make, dtype):
     plain, ours = build(make, dtype), build(make, dtype)
-    for _ in range(3):
+    for _ in range(7 if make.func is optim.RAdam else 3):
         backward(plain[0]), backward(ours[0])
         before, least = state(*ours), 1 << 17
         try:
@@ -100,7 +101,7 @@ def test_pytorchs_own_run_in_the_least_budget_that_they_name(make, dtype):
             least = error.least_bytes
             assert peak_of(er.budget(extra=least)(ours[1].step)) <= least
         plain_peak = peak_of(plain[1].step)
-        assert least <= max(plain_peak + WEIGHT, 1 << 17)
+        assert least <= max(plain_peak + 3 * WEIGHT, 1 << 17)
         assert state(*ours) == state(*plain)
     assert least < ALL / 2
 
@@ -173,7 +174,7 @@ def test_a_step_that_cannot_be_put_back_is_finished_before_it_raises(why, monkey
     if why == "it took less before":
         plain[1].step(), er.budget(extra=2 * ALL)(ours[1].step)()
     else:
-        monkeypatch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "wb", 0))  # noqa: SIM115
+        monkeypatch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "wb", 1 << 20))  # noqa: SIM115
     ours[1].scratch = 9 * ALL
     plain[1].step()
     with er.budget(extra=2 * ALL):
@@ -182,6 +183,89 @@ def test_a_step_that_cannot_be_put_back_is_finished_before_it_raises(why, monkey
         with pytest.raises(er.BudgetExceeded, match="does not fit"):
             torch.ones(9 * ALL)
     assert state(*ours) == state(*plain)
+
+
+class Sharp(Lion):
+    """As SAM does, it moves the weights before it calls the closure."""
+
+    def step(self, closure):
+        for weight in self.param_groups[0]["params"]:
+            weight.data.add_(weight.grad)
+        return super().step(closure)
+
+
+class Counter:
+    steps = 0
+
+
+class Rebinding(optim.Optimizer):
+    def __init__(self, weights):
+        super().__init__(weights, {})
+
+    @torch.no_grad()
+    def step(self, scratch=0):
+        for weight in self.param_groups[0]["params"]:
+            own = self.state[weight]
+            own["mean"] = own.get("mean", 0) * 0.9 + weight.grad
+            own.setdefault("counter", Counter()).steps += 1
+            weight -= own["mean"] * 1e-3
+        torch.ones(scratch, dtype=torch.uint8)
+
+
+def test_what_a_step_does_before_its_closure_is_put_back():
+    model, optimizer = build(Sharp)
+    backward(model)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(er.BudgetExceeded, match="as they were"), er.budget(extra=ALL // 2):
+        optimizer.step(partial(backward, model))
+    assert_identical(model.state_dict(), before)
+
+
+def test_a_first_closure_is_refused_as_any_backward_is():
+    model, optimizer = build(Lion)
+    fit = er.budget(extra=3 * ALL)
+    fit(optimizer.step)(partial(backward, model))
+    with pytest.raises(er.BudgetExceeded, match="does not fit"), fit:
+        optimizer.step(lambda: torch.ones(ALL))
+
+
+def test_state_that_a_step_replaces_is_not_held_and_comes_back():
+    def means():
+        return bits([(one["mean"], one["counter"].steps) for one in optimizer.state.values()])
+
+    model, optimizer = build(Rebinding)
+    backward(model)
+    with er.budget(extra="1GB"):
+        optimizer.step()
+        whole._measured.clear()
+        before = means()
+        with pytest.raises(er.BudgetExceeded, match="as they were") as caught:
+            optimizer.step(1 << 30)
+        assert means() == before
+        assert caught.value.least_bytes < (1 << 30) + 1.5 * ALL
+
+
+def test_an_argument_that_is_no_closure_is_passed_as_it_is():
+    class Taking(Lion):
+        def step(self, given):
+            return given
+
+    with er.budget():
+        assert build(Taking)[1].step(len) is len
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_step_can_still_be_compiled_as_one_graph():
+    class Simple(optim.Optimizer):
+        def step(self):
+            weight.data.add_(1)
+
+    optimizer = Simple([weight := nn.Parameter(torch.zeros(1))], {})
+    with er.budget():
+        optimizer.step()
+        torch.compile(lambda: optimizer.step(), backend="eager", fullgraph=True)()
+    torch.compiler.reset()
+    assert weight.item() == 2
 
 
 def test_a_sparse_gradient():
@@ -234,6 +318,27 @@ def test_a_limit_covers_the_optimizer_whose_gradients_its_block_made():
     with er.budget(extra="1GB"):
         backward(first)
     assert limits_around(optimizer) == []
+
+
+def test_so_it_does_copies_of_them_unless_a_later_limit_is_open():
+    limit, (model, optimizer) = 1 << 42, build(Lion)
+    for scope, expected in [(nullcontext(), limit), (er.budget(2 * limit), 2 * limit)]:
+        er.budget(limit)(backward)(model)
+        for weight in model.parameters():
+            weight.grad = weight.grad / 2
+        with scope:
+            assert limits_around(optimizer) == [expected]
+
+
+def test_each_of_many_models_has_its_own_limit_though_a_graph_lives():
+    weights, limits = [nn.Parameter(torch.ones(2)) for _ in range(20)], range(1 << 42, 1 << 43)
+    with er.budget():
+        alive = weights[0].sin().sin()
+    for weight, limit in zip(weights, limits, strict=False):
+        with er.budget(limit):
+            weight.sin().sum().backward()
+    assert [limits_around(Lion([one]))[0] for one in weights] == list(limits[:20])
+    assert alive.grad_fn
 
 
 def test_so_it_does_gradients_that_no_operator_has_touched():

@@ -80,8 +80,11 @@ class BudgetCallback(Callback):
             raise BadValue("this Trainer has more than one BudgetCallback: keep one.")
         for loop in _batch_loops(trainer):
             wrap(loop, self.budget, training=("run",))
-        for loop in _inference_loops(trainer):
-            wrap(loop, self.budget, inference=("run",))
+        # Checkpoints are saved inside these loops' `run`, so each batch is a block.
+        *evaluating, predicting = _inference_loops(trainer)
+        for loop in evaluating:
+            wrap(loop, self.budget, inference=("_evaluation_step",))
+        wrap(predicting, self.budget, inference=("_predict_step",))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         _restore(trainer)

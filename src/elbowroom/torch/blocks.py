@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
@@ -44,7 +43,13 @@ class Ended(NamedTuple):
     number: int
     settings: Settings
     remains: Any
-    """Holds the tensors that may be its gradients, weakly."""
+    """Holds its gradients, weakly."""
+    stepped: set[int]
+    """The ids of the optimizers that have taken them."""
+
+    @property
+    def device(self) -> str:
+        return str(self.settings.device)
 
 
 class Block:
@@ -61,6 +66,7 @@ class Block:
         self._on_close, self._make_ceilings = on_close, make_ceilings
         self.refused: Refused | None = None
         self.native: Any = None
+        self.number = next(_numbers)
 
     @property
     def is_open(self) -> bool:
@@ -158,7 +164,9 @@ class Block:
             self.settings.surprise = self.ceilings[0].native.gauge.surprise
         if (remains := self.native.remains) is not None:
             settings = Settings(limit=self.settings.limit, device=str(self.device))
-            ended.append(Ended(next(_numbers), settings, remains))
+            with _lock:
+                older = [one for one in ended if not one.remains.is_outdated_by(remains)]
+                ended[:] = [*older, Ended(next(_numbers), settings, remains, set())]
         if self._on_close is not None and not sys.is_finalizing():
             self._on_close(self.report())
 
@@ -176,13 +184,17 @@ _local = threading.local()
 _lock = threading.RLock()
 _open: list[Block] = []
 _numbers = count(1)
-ended: deque[Ended] = deque(maxlen=16)
+ended: list[Ended] = []
 _known: WeakKeyDictionary[Settings, dict[tuple[torch.device, int], _Learnt]] = WeakKeyDictionary()
 
 
 def open_blocks() -> list[Block]:
     """This thread's, the outermost first."""
     return _blocks_of(getattr(_local, "thread", None))
+
+
+def any_open() -> bool:
+    return bool(_open)
 
 
 def _blocks_of(thread: _Thread | None) -> list[Block]:
@@ -231,9 +243,7 @@ def _learnt(settings: Settings, device: torch.device, certain: bool) -> _Learnt:
 def _drop_abandoned_nodes() -> None:
     """A backward that raised leaves nodes queued, with all that they saved, until the next one."""
     if private.backward_id() == -1:
-        with private.no_modes(), torch.inference_mode(False), torch.enable_grad():
-            leaf = torch.zeros(0, device=targets.CPU, requires_grad=True)
-            torch.autograd.backward(leaf, leaf.detach())
+        private.empty_backward()
 
 
 def _after_fork() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ def _install(module: Any) -> None:
                     tensor=torch.Tensor,
                     parameter=torch.nn.Parameter,
                     saving=saving.how_saved,
-                    addresses=saving.kept_addresses,
+                    addresses=partial(saving.kept_addresses, module),
                     is_capturing=cuda.is_capturing,
                     place=places.Places(module.meet_weight).here,
                     cannot_recompute=CannotRecompute,

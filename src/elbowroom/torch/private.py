@@ -50,6 +50,18 @@ def never_compiled(function: _F, callees: bool = True) -> _F:
     return function
 
 
+def asked_while_tracing(function: _F) -> _F:
+    """Dynamo calls it once, and takes the answer as a constant."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def may_break_graph() -> bool:
+    """While Dynamo traces: False under `fullgraph`."""
+    tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.error_on_graph_break)
+
+
 def break_graph() -> None:
     torch._dynamo.graph_break()
 
@@ -121,6 +133,16 @@ def backend_only() -> Any:
     return _C._ForceDispatchKeyGuard(included, above - lazy_bits)
 
 
+def empty_backward() -> int:
+    """Returns the number of that pass, which is one more than that of the process's last."""
+    numbers: list[int] = []
+    with unheard(), torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.zeros(0, device="cpu", requires_grad=True)
+        leaf.register_hook(lambda _: numbers.append(backward_id()))  # type: ignore[no-untyped-call]
+        torch.autograd.backward(leaf, leaf.detach())
+    return numbers[0]
+
+
 def saved_result(node: Any) -> Tensor:
     result: Tensor = node._saved_result
     return result
@@ -129,6 +151,10 @@ def saved_result(node: Any) -> Tensor:
 def applies_function(code: CodeType | None) -> bool:
     """Whether this is the code that saves a custom function's tensors. Torch 2.16 has it in C++."""
     return code is not None and code.co_qualname == "Function.apply"
+
+
+WRAPPING_FUNCTIONS = "torch.utils.checkpoint", "torch._functorch."
+"""The modules of custom functions that keep no address, and whose contexts lead to whole models."""
 
 
 def function_of(context: Any) -> type:

@@ -46,11 +46,11 @@ def how_saved(tensor: Tensor) -> tuple[bool, bool, bool] | None:
     return not is_result, stays, context is not None
 
 
-def kept_addresses(tensor: Tensor) -> tuple[list[int], bool]:
+def kept_addresses(engine: Any, tensor: Tensor) -> tuple[list[int], bool]:
     """Those of the function that is saving this tensor, and whether there can be no others."""
     context = _savers.get(private.address(tensor))
     if context is None:
         return [], True
     if context not in _found:
-        _found[context] = addresses.kept_by(context, [one() for one in _saved[context]])
+        _found[context] = addresses.kept_by(engine, context, [one() for one in _saved[context]])
     return _found[context]

@@ -12,10 +12,14 @@ from weakref import WeakSet
 import torch
 
 _entered: WeakSet[Any] = WeakSet()
+_pooled: set[Any] = set()
+"""PyTorch's own streams are few, and outlive their objects. Any other may be destroyed."""
 
 
 def note(stream: Any) -> None:
-    if stream is not None and type(stream).__weakrefoffset__:
+    if type(stream) is torch.cuda.Stream:
+        _pooled.add(stream)
+    if type(stream).__weakrefoffset__:
         _entered.add(stream)
 
 

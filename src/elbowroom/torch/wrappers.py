@@ -15,7 +15,7 @@ _ABSENT = object()
 _SUBCLASS = "_elbowroom_context"
 _beneath: dict[int, tuple[object, object]] = {}
 """By the id of each wrapper that may still be in use: itself, and what its class had before."""
-_wrapped: set[tuple[type, str]] = set()
+_wrapped: set[tuple[object, str]] = set()
 
 
 def switch(engine: Any, on: bool) -> None:
@@ -69,7 +69,8 @@ def _giving_originals(engine: Any, plain: Any) -> Any:
     def saved_tensors(context: Any) -> tuple[Any, ...]:
         """Under hooks these would be new objects, without the `.grad` and attributes of the old."""
         tensors = plain.saved_tensors.__get__(context)
-        originals = map(engine.original, private.packed(context))
+        # In `jvp`, nothing is packed yet, and these are what was saved for it.
+        originals = [*map(engine.original, private.packed(context))] or [None] * len(tensors)
         return tuple(
             tensor if original is None else original
             for tensor, original in zip(tensors, originals, strict=True)
@@ -86,18 +87,19 @@ def _giving_originals(engine: Any, plain: Any) -> Any:
 
 def _enter_stream(engine: Any, plain: Any) -> object:
     @private.never_compiled
-    def __enter__(scope: Any) -> Any:
+    def enter(stream: Any) -> Any:
         """A raw kernel on a side stream shows in nothing else."""
-        streams.note(getattr(scope, "stream", scope))
-        return plain(scope)
+        if not torch.compiler.is_compiling():
+            streams.note(stream)
+        return plain(stream)
 
-    return __enter__
+    return enter
 
 
-_WRAPPERS: dict[tuple[type, str], Callable[[Any, Any], object]] = {
+_WRAPPERS: dict[tuple[object, str], Callable[[Any, Any], object]] = {
     (torch.UntypedStorage, "resize_"): _resize,
     (FunctionCtx, "save_for_backward"): _save_for_backward,
 }
 if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
-    _WRAPPERS[torch.cuda.StreamContext, "__enter__"] = _enter_stream
+    _WRAPPERS[torch.cuda, "set_stream"] = _enter_stream
     _WRAPPERS[torch.cuda.Stream, "__enter__"] = _enter_stream

@@ -51,6 +51,7 @@ std::function<Result(Args...)> callback(const py::object& function) {
   };
 }
 
+void bind_addresses(py::module_& module);
 void bind_blocks(py::module_& module);
 void bind_stores(py::module_& module);
 void bind_simulator(py::module_& module);

@@ -83,10 +83,13 @@ py::object original(const py::handle& data) {
 
 PYBIND11_MODULE(_engine, module) {  // NOLINT
   using namespace elbowroom;        // NOLINT(google-build-using-namespace)
+  bind_addresses(module);
   bind_stores(module);
   bind_blocks(module);
   bind_simulator(module);
   py::class_<Remains, std::shared_ptr<Remains>>(module, "Remains", py::module_local())
+      .def("is_outdated_by", &Remains::is_outdated_by)
+      .def_readwrite("backward", &Remains::backward)
       .def("__contains__", [](const Remains& self, const py::handle& tensor) {
         const c10::TensorImpl& impl = *tensor_of(tensor).unsafeGetTensorImpl();
         return is_dense(impl) && self.contains(*storage_of(impl));
@@ -101,6 +104,12 @@ PYBIND11_MODULE(_engine, module) {  // NOLINT
   });
   module.def("meet_weight", [](const py::handle& tensor) {
     for_each_engine([&](Engine& engine) { engine.meet_weight(tensor_of(tensor)); });
+  });
+  module.def("read_comparisons", [] {
+    for_each_engine([](Engine& engine) {
+      const Engine::Lock lock(engine);
+      engine.watch.read_comparisons();
+    });
   });
   module.def("before_resize", [](const py::handle& tensor) {
     for_each_engine([&](Engine& engine) { engine.before_resize(tensor_of(tensor).storage()); });

@@ -14,26 +14,36 @@ namespace elbowroom {
 // Parts of a block that were not managed. torch/blocks.py has the words.
 enum Note : uint8_t { kOtherHooks = 1, kTransforms = 2, kNotDense = 4 };
 
-// The storages that a block has met, and the gradients of its weights. It keeps none alive.
+// The gradients of the weights that a block has met. It keeps none alive.
 class Remains {
  public:
-  explicit Remains(const Storages& storages) {
+  Remains(const Storages& storages, int64_t first_round, int latest_backward)
+      : backward(latest_backward) {
     storages.for_each([&](const StorageRecord& record) {
-      found_.push_back(record.weak);
       const auto weight = record.trained.lock();
-      if (weight && weight->grad().has_storage()) {
-        found_.push_back(weight->grad().storage().getWeakStorageImpl());
+      if (weight && record.found_in >= first_round && weight->grad().has_storage()) {
+        gradients_.push_back(weight->grad().storage().getWeakStorageImpl());
       }
     });
+    std::ranges::sort(gradients_, {}, address);
   }
 
   bool contains(const c10::StorageImpl& storage) const {
-    const auto is_it = [&](const auto& one) { return one._unsafe_get_target() == &storage; };
-    return std::ranges::any_of(found_, is_it);
+    return std::ranges::binary_search(gradients_, &storage, {}, address);
+  }
+  bool is_outdated_by(const Remains& later) const {
+    return std::ranges::all_of(gradients_, [&](const Weak& one) {
+      return one.expired() || later.contains(*address(one));
+    });
   }
 
+  int backward;  // the number of its last pass
+
  private:
-  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> found_;
+  using Weak = c10::weak_intrusive_ptr<c10::StorageImpl>;
+  static const c10::StorageImpl* address(const Weak& one) { return one._unsafe_get_target(); }
+
+  std::vector<Weak> gradients_;
 };
 
 struct Block final : Account {
@@ -51,7 +61,7 @@ struct Block final : Account {
   bool counts(const StorageRecord& record) const { return record.serial >= first_serial; }
 
   std::shared_ptr<Engine> engine;  // until it is closed
-  int64_t first_serial = 0;
+  int64_t first_serial = 0, first_round = 0;
   bool detail = false, is_open = false;
   bool failed = false, ran_backward = false;  // once it is closed
   bool wants_remains = false;

@@ -101,19 +101,26 @@ bool Digest::operator==(const Digest& other) const {
 }
 
 struct Comparisons::Unread {
-  void read() const {
+  void read() {
+    if (names.empty()) return;
     const Streams::OnMain stream(streams);
     const BackendOnly guard;
     const at::Tensor all = at::stack(differences).cpu();
     for (size_t index = 0; index < names.size(); ++index) {
       if (all.const_data_ptr<bool>()[index]) differs(*names[index]);
     }
+    differences.clear();
+    names.clear();
   }
 
   Streams streams;
   std::vector<at::Tensor> differences;
   std::vector<const std::string*> names;
 };
+
+void Comparisons::read_now() {
+  if (const std::shared_ptr<Unread> unread = unread_.lock()) unread->read();
+}
 
 void Comparisons::require(const Digest& first, const Digest& again, const std::string& name) {
   const int backward = backward_id();

@@ -43,6 +43,8 @@ class Comparisons {
   explicit Comparisons(const Streams& streams) : streams_(streams) {}
   // `name` is the operator's, and lives for ever.
   void require(const Digest& first, const Digest& again, const std::string& name);
+  // For what will use gradients before their backward ends.
+  void read_now();
 
  private:
   struct Unread;

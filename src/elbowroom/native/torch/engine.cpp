@@ -49,6 +49,7 @@ void Engine::open(const std::shared_ptr<Block>& block) {
   }
   pool.accounts.add(block);
   update_blocks();
+  block->first_round = journal.round();
   if (outermost) {
     journal.backward_ran = false;
     journal.end_step();
@@ -76,7 +77,7 @@ void Engine::close(Block& block, bool failed) {
   following = nullptr;
   journal.close(block);
   if (block.wants_remains && journal.backward_ran) {
-    block.remains = std::make_shared<Remains>(storages);
+    block.remains = std::make_shared<Remains>(storages, block.first_round, latest_backward_);
   }
   if (pool.accounts.all().size() == 1 && handles.any()) {
     watch.leave(journal.backward_ran || failed, !failed);
@@ -123,7 +124,8 @@ void Engine::note(Note note) {
 }
 
 bool Engine::advance() {
-  if (backward_id() != -1) {
+  if (const int backward = backward_id(); backward != -1) {
+    latest_backward_ = std::max(latest_backward_, backward);
     if (std::exchange(in_backward_, true)) return true;
     keeps_graph_ = backward_keeps_graph();
     journal.begin_backward();

@@ -12,6 +12,8 @@ class Journal {
   // Something has been saved, and its backward is to come or under way.
   bool in_step() const { return in_step_; }
   bool has_detail() const { return detail_; }
+  // It rises with each block and each step.
+  int64_t round() const { return round_; }
   // 0 unless a block wants detail.
   int place() const { return detail_ ? host().place(round_) : 0; }
 

@@ -188,12 +188,12 @@ class Operation {
       operand.source = Operand::kFresh;
       operand.number[0] = record->nbytes;
     } else if (argument.written) {
-      engine_.watch.look(*record);
+      // To digest all of a factory's result for each slice that is filled would take too long.
+      engine_.watch.look(*record, record->doubted && record->value().recipe && is_slice(tensor));
       if (!record->value().recipe || !guard(argument, operand) || !record->value().recipe) {
         return record->value().why;
       }
-      if (record->doubted && is_slice(tensor)) return Reason::kExposed;  // too dear to digest
-      doubted_ = doubted_ || record->doubted;
+      doubted_ = doubted_ || (record->doubted && !is_slice(tensor));
       operand.input = recipe_->read(record->value());
       recipe_->inputs[operand.input].overwritten = true;
     } else if (guard(argument, operand)) {

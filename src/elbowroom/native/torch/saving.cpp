@@ -84,6 +84,11 @@ at::Tensor Engine::load(Handle& handle) {
   const Lock lock(*this);
   const bool backward = advance();
   pool.position = handle.position;
+  if (streams.capturing() && !handle.tensor.defined()) {
+    cannot_recompute(
+        "a backward cannot be captured into a CUDA graph if its forward ran under a budget, which "
+        "may move what that saved. Capture the forward too.");
+  }
   if (following) following->loaded(handle);
   if (!handle.tensor.defined()) {
     const Ref<TensorValue> value = handle.value;

@@ -39,6 +39,7 @@ class Watch {
   void require(const Digest& first, const c10::TensorImpl& again, const std::string& name) {
     if (first) comparisons_.require(first, digest_of(again), name);
   }
+  void read_comparisons() { comparisons_.read_now(); }
   // Starts to guard a storage that a recipe has just made. `doubted`: it was allocated unseen.
   bool guard_result(StorageRecord& record, bool doubted = false);
   // Makes sure that the record's value is what the storage holds. `twice`: do not trust the flag.

@@ -21,8 +21,8 @@ _SEPARABLE = {
     f"{name}.step": getattr(torch.optim, name)
     for name in "Adadelta Adagrad Adam Adamax ASGD NAdam RAdam RMSprop Rprop SGD".split()
 }
-_SAMPLE = 4096
-"""Elements. Their bytes make the scalars beside them less than a quarter, even on a card."""
+_SAMPLE = {"cpu": 512, "cuda": 4096}
+"""Elements. Their bytes make the scalars beside them less than a quarter."""
 _SCALARS = {"cpu": 64, "cuda": 3 * 512}
 """Bytes for each weight, such as those of its count of steps."""
 
@@ -89,7 +89,7 @@ def _least_pieces(
         rates = {}
         for weight, nbytes in sorted(zip(weights, sizes, strict=True), key=lambda one: -one[1]):
             if weight.dtype not in rates:
-                count = min(nbytes // weight.itemsize, _SAMPLE)
+                count = min(nbytes // weight.itemsize, _SAMPLE[room.device.type])
                 rates[weight.dtype] = _rates(step, group, weight.dtype, count, room)
         for weight, nbytes in zip(weights, sizes, strict=True):
             new, scratch = [int(rate * nbytes) + scalars for rate in rates[weight.dtype]]
@@ -159,6 +159,9 @@ def _rates(
                 step(sample)
             with room.measured() as second:
                 step(sample)
+                if "step" in sample.state[weight]:  # RAdam and ASGD take another path later on
+                    sample.state[weight]["step"] += 1 << 23
+                    step(sample), step(sample)
         found = first.kept, max(first.peak - first.kept, second.peak)
         # On a card, what other threads allocate meanwhile is counted too.
         rates = [min(max(4 * one // weight.nbytes / 4, 0), MOST_PER_BYTE) for one in found]

@@ -32,7 +32,12 @@ class Use:
 class Room:
     def __init__(self, block: blocks.Block, optimizer: Optimizer) -> None:
         self.device, self._optimizer = block.device, optimizer
-        self._native = native().Room(block.native)
+        self._block, self._native = block.native, native().Room(block.native)
+
+    @property
+    def work(self) -> float:
+        """It rises with each operator."""
+        return float(self._block.cost)
 
     def bytes_of(self, weight: Tensor) -> int:
         return sum([one.nbytes for one in dense_parts(weight) if one.device == self.device])

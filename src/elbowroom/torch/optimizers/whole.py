@@ -7,14 +7,13 @@ room, its weights and state are first copied to a temporary file, and put back i
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from elbowroom.core.errors import BadFile
 from elbowroom.torch.optimizers.room import MOST_PER_BYTE, Room, refusing, trained
 from elbowroom.torch.tools.stash import Stash
 from elbowroom.torch.tools.state import Snapshot
@@ -23,34 +22,35 @@ _PLENTY = 1 << 30
 """However small the weights. To copy weights that are far smaller takes no time."""
 
 
-class _Step(NamedTuple):
+class _Steps(NamedTuple):
+    """The most that an optimizer's steps have had. A first one's peak includes its new state."""
+
     weight_bytes: int
     peak: int
+    made_state: bool
 
 
-_latest: Any = WeakIdKeyDictionary()
+_measured: Any = WeakIdKeyDictionary()
 
 
 @contextmanager
 def guarded(optimizer: Optimizer, room: Room) -> Iterator[None]:
     weight_bytes = sum(map(room.bytes_of, trained(optimizer)))
-    latest: _Step | None = _latest.get(optimizer)
+    before: _Steps = _measured.get(optimizer, _Steps(-1, 0, True))
     fits = room.spares(max(MOST_PER_BYTE * weight_bytes, _PLENTY))
-    if not fits and latest and weight_bytes <= latest.weight_bytes:
-        fits = room.can_make(latest.peak)
+    fits = fits or (weight_bytes <= before.weight_bytes and room.can_make(before.peak))
     with room.finished() if fits else _undone_if_refused(optimizer, room), room.measured() as use:
         yield
-    _latest[optimizer] = _Step(weight_bytes, use.peak)
+    peak = use.peak if before.made_state else max(use.peak, before.peak)
+    _measured[optimizer] = _Steps(max(weight_bytes, before.weight_bytes), peak, use.kept > peak / 8)
 
 
 @contextmanager
 def _undone_if_refused(optimizer: Optimizer, room: Room) -> Iterator[None]:
-    with closing(Stash()) as stash:
-        try:
-            with refusing(optimizer):
-                before = Snapshot(stash, [optimizer])
-        except BadFile:  # no room for a copy
-            before = None
+    with ExitStack() as stack:
+        before = None
+        with suppress(OSError), refusing(optimizer):  # no room for a copy
+            before = Snapshot(stack.enter_context(closing(Stash())), optimizer)
         if before is None:
             with room.finished():
                 yield

@@ -23,7 +23,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from elbowroom.core.objects import instances, thawed, untracked
 from elbowroom.devices.adapters import family
 from elbowroom.torch import private
-from elbowroom.torch.tools.stash import Stash
+from elbowroom.torch.tools.stash import Stash, Stashed
 from elbowroom.torch.tools.threads import training_alone
 
 _HOLDERS = nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler
@@ -40,16 +40,19 @@ def everything(*classes: type) -> list[Any]:
 class Snapshot:
     """Modules, trained tensors, optimizers, schedulers, scalers, averages and generators."""
 
-    def __init__(self, stash: Stash, things: list[Any] | None = None) -> None:
-        """Of the global generators and these things, or else of all in the process."""
+    def __init__(self, stash: Stash, optimizer: Optimizer | None = None) -> None:
+        """Of one optimizer and its weights, or else of all in the process."""
         self._stash = stash
         self._saved: dict[int, object] = {}
         self._undo: list[Callable[[], object]] = []
         numpy = sys.modules.get("numpy.random")
         sources = (random.Random, numpy.RandomState, numpy.Generator) if numpy else (random.Random,)
-        accesses = list(generators().values())
+        accesses: list[Access] = []
         todo: list[object] = []
-        if things is None:
+        things: list[Any] = [optimizer]
+        self._packages = set() if optimizer is None else _packages_of(optimizer)
+        if optimizer is None:
+            accesses += generators().values()
             with thawed():
                 todo += _copies_of_weights()
                 things = everything(Tensor, *_HOLDERS, *sources) + _other_holders()
@@ -69,6 +72,7 @@ class Snapshot:
             self._undo += [partial(put, get()) for get, put in accesses]
             while todo:
                 todo += self._save(todo.pop())
+        self._saved.clear()
 
     def restore(self) -> None:
         try:
@@ -85,7 +89,10 @@ class Snapshot:
 
     def _save(self, thing: Any) -> Iterable[object]:
         """Tensors, and the containers that lead to them, go back in place. Returns its parts."""
-        if issubclass(type(thing), Optimizer):  # inside another
+        if type(thing) is torch.Generator and self._packages:
+            self._undo.append(partial(thing.set_state, thing.get_state()))
+        is_helper = _package(type(thing)) in self._packages and not issubclass(type(thing), _SAVED)
+        if (is_helper or issubclass(type(thing), Optimizer)) and type(thing).__dictoffset__:
             return [vars(thing)]
         is_array = type(thing) is getattr(sys.modules.get("numpy"), "ndarray", None)
         if id(thing) in self._saved or not (is_array or issubclass(type(thing), _SAVED)):
@@ -99,7 +106,11 @@ class Snapshot:
             return self._save_tensor(thing)
         if isinstance(thing, tuple):
             return thing
-        self._undo.append(partial(_refill, thing, contents := _contents(thing)))
+        contents = _contents(thing)
+        for at in range(1, len(contents), 2) if isinstance(thing, dict) else ():
+            if Stashed.suits(contents[at]):
+                contents[at] = Stashed(self._stash, contents[at])
+        self._undo.append(partial(_refill, thing, contents))
         return contents
 
     def _save_tensor(self, tensor: Tensor) -> list[object]:
@@ -126,6 +137,17 @@ def snapshot() -> Iterator[Snapshot]:
         finish.callback((stash := Stash()).close)
         finish.callback((start := Snapshot(stash)).restore)
         yield start
+
+
+def _packages_of(optimizer: Optimizer) -> set[str]:
+    """Objects from these are its helpers, such as projectors and preconditioners."""
+    states = [one for one in optimizer.state.values() if isinstance(one, dict)]
+    classes = {type(optimizer), *[type(part) for state in states for part in state.values()]}
+    return set(map(_package, classes)) - {"builtins", "torch"} | {"types"}
+
+
+def _package(cls: type) -> str:
+    return str(cls.__module__).partition(".")[0]
 
 
 def _other_holders() -> list[Any]:
@@ -185,6 +207,7 @@ def _put_layout(tensor: Tensor, before: Tensor) -> None:
 
 def _refill(container: Any, contents: list[Any]) -> None:
     """One that has not changed is left alone: it may be frozen, or in use on another thread."""
+    contents = [one.restored() if type(one) is Stashed else one for one in contents]
     if list(map(id, _contents(container))) == list(map(id, contents)):
         return
     if isinstance(container, list):
