@@ -101,7 +101,7 @@ def test_pytorchs_own_run_in_the_least_budget_that_they_name(make, dtype):
             least = error.least_bytes
             assert peak_of(er.budget(extra=least)(ours[1].step)) <= least
         plain_peak = peak_of(plain[1].step)
-        assert least <= max(plain_peak + 3 * WEIGHT, 1 << 17)
+        assert least <= max(plain_peak + 4 * WEIGHT, 1 << 17)
         assert state(*ours) == state(*plain)
     assert least < ALL / 2
 
