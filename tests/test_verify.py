@@ -1,3 +1,4 @@
+import gc
 import random
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from support import ACTIVATION, WIDTH, Tower, bits, erf_draws_unannounced
 from torch import nn
 
 import elbowroom as er
+from elbowroom.core.objects import untracked
 
 TIGHT = 14 * ACTIVATION
 META = torch.empty(3, device="meta")
@@ -41,6 +43,15 @@ def test_a_whole_step_agrees_and_all_state_is_restored(warm):
     assert verdict
     assert str(verdict) == f"identical, with {verdict.report.evictions} evictions"
     assert state(model, optimizer) == before
+
+
+def test_tuples_that_share_their_parts_are_searched_once():
+    nest = (generator := torch.Generator(),)
+    for _ in range(60):
+        nest = (nest, nest)
+        gc.collect(0)  # which stops tracking it
+    assert not gc.is_tracked(nest)
+    assert any([one is generator for one in untracked(torch.Generator)])
 
 
 def test_schedulers_scalers_and_weights_outside_the_model_are_restored():

@@ -65,9 +65,9 @@ def untracked(cls: type) -> list[Any]:
         is_wanted = map(wanted.__contains__, map(id, map(type, twice)))
         return filterfalse(gc.is_tracked, compress(once, is_wanted))
 
-    found: dict[int, object] = {}
+    seen: dict[int, object] = {}  # containers share their parts, as often as they are deep
     level = from_heap(held)
-    while level:
-        found |= {id(one): one for one in of_types({id(cls)}, level)}
-        level = list(of_types(wanted, gc.get_referents(*level)))
-    return list(found.values())
+    while new := {id(one): one for one in level if id(one) not in seen}:
+        seen |= new
+        level = list(of_types(wanted, gc.get_referents(*new.values())))
+    return list(of_types({id(cls)}, list(seen.values())))

@@ -51,7 +51,7 @@ def _makers(ended: list[blocks.Ended], gradients: list[Tensor]) -> list[blocks.E
         return found
     remains, number = ended[-1].remains, private.empty_backward()
     remains.backward = number if number == remains.backward + 1 else -1
-    return ended[-1:] * (remains.backward >= 0)
+    return ended[-1:] if remains.backward >= 0 else []
 
 
 def _is_overruled(maker: blocks.Ended) -> bool:
