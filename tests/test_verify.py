@@ -46,12 +46,12 @@ def test_a_whole_step_agrees_and_all_state_is_restored(warm):
 
 
 def test_tuples_that_share_their_parts_are_searched_once():
-    nest = (generator := torch.Generator(),)
+    nest, generators = 1, [torch.Generator()]
     for _ in range(60):
         nest = (nest, nest)
         gc.collect(0)  # which stops tracking it
     assert not gc.is_tracked(nest)
-    assert any([one is generator for one in untracked(torch.Generator)])
+    assert any([one is generators[0] for one in untracked(torch.Generator)])
 
 
 def test_schedulers_scalers_and_weights_outside_the_model_are_restored():
