@@ -1,4 +1,4 @@
-"""Every unstable JAX call that elbowroom makes. Checked against JAX 0.10 and 0.11."""
+"""Every unstable JAX call that elbowroom makes. Checked against JAX 0.10 to 0.12."""
 
 from __future__ import annotations
 
@@ -176,7 +176,8 @@ def flattener(node: object) -> Callable[[Any], Any] | None:
     """What gives the children and static data of a registered type, by the quickest way."""
     if TREES.flatten_one_level(node) is None:
         return None
-    own = getattr(tree_util._registry.get(type(node)), "to_iter", None)
+    registered = getattr(tree_util, "_registry", {})  # JAX 0.12 keeps it only in C++
+    own = getattr(registered.get(type(node)), "to_iter", None)
     # For `register_dataclass`, C++ has a flatten of its own.
     native = own is None or getattr(own, "__module__", None) == tree_util.__name__
     return TREES.flatten_one_level if native else own
@@ -223,7 +224,8 @@ def compiling_call() -> Call | None:
         numbers, names = range(len(args)), kwargs
     elif "jitted_f" in mapped and mapped["jitted_f"].__wrapped__ is function:
         outer = inspect.getclosurevars(mapped["infer_params"]).nonlocals
-        function, args, kwargs = outer["wrapped_fun"].f, mapped["args"], mapped["kwargs"]
+        function = outer["fun"] if "fun" in outer else outer["wrapped_fun"].f  # as in JAX 0.10
+        args, kwargs = mapped["args"], mapped["kwargs"]
         numbers, names = outer["static_broadcasted_tuple"], ()
     places = {index + len(args) if index < 0 else index for index in numbers}
     return Call(

@@ -176,7 +176,7 @@ def distinct():
         *[jnp.ones(2), jnp.ones(3), jnp.ones(2, int), jax.device_put(jnp.ones(2), devices[1])],
         *[jnp.asarray(1.0), jnp.float32(1), jax.random.key(0), jax.random.key(0, impl="rbg")],
         *[jax.random.PRNGKey(0), Struct((2,), "float32"), Struct((2,), "float32", weak_type=True)],
-        Struct((2,), "float32", sharding=jax.sharding.SingleDeviceSharding(devices[1])),
+        Struct((2,), "float32", sharding=jax.sharding.make_single_device_sharding(devices[1])),
         *[torch.ones(2), torch.ones(3), torch.ones(2).half(), torch.ones(2, device="meta")],
         *[torch.ones(2, requires_grad=True), torch.ones(2).to_sparse()],
         *[{"b": 2, "a": 1}, Tagged(1, 2).tagged(1), Tagged(1, 2).tagged(2)],
