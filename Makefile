@@ -88,9 +88,24 @@ version-torch-%: $(BIN)/uv
 	.venv-torch-$*/bin/elbowroom build
 	$(call run_suites,.venv-torch-$*,$(TORCH_SUITES))
 
-version-jax: $(BIN)/uv
+version-jax: version-jax-newest version-jax-flax version-jax-0.11
+
+# Flax 0.12.12 imports jax._src.tree_util._registry, which JAX 0.12.2 lacks, so its tests run on
+# the JAX before. Drop that target and the --ignore once `from flax import nnx` works in .venv-jax.
+FLAX_TESTS := tests/apart/jax_budgets/test_flax.py
+
+version-jax-flax: $(BIN)/uv
+	tools/make_venv.sh .venv-jax-flax 3.13 pytest 'jax<0.12.2' 'jaxlib<0.12.2' flax optax
+	$(call run_suites,.venv-jax-flax,$(FLAX_TESTS))
+
+version-jax-newest: export PYTEST_ADDOPTS += --ignore=$(FLAX_TESTS)
+version-jax-newest: $(BIN)/uv
 	tools/make_venv.sh .venv-jax 3.13 all jax jaxlib equinox flax optax
 	$(call run_suites,.venv-jax,$(JAX_SUITES))
+
+version-jax-%: $(BIN)/uv
+	tools/make_venv.sh .venv-jax-$* 3.13 all 'jax==$*.*' 'jaxlib==$*.*' equinox flax optax
+	$(call run_suites,.venv-jax-$*,$(JAX_SUITES))
 
 run_suites = code=0; for one in $(2); do $(1)/bin/python -m pytest $$one || code=1; done; exit $$code
 

@@ -1,4 +1,4 @@
-"""Flax, Equinox, Optax and several devices."""
+"""Equinox, Optax and several devices."""
 
 from functools import partial
 
@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import linen, nnx
-from flax.training.train_state import TrainState
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jax_support import assert_close, gradient_holds, holds, layer, stack, stack_loss
 
@@ -17,49 +15,6 @@ import elbowroom as er
 PARAMS, X = stack()
 KEY = jax.random.key(0)
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1, momentum=0.9))
-
-
-class Linen(linen.Module):
-    @linen.compact
-    def __call__(self, x):
-        for _ in range(6):
-            y = linen.Dense(16, use_bias=False)(x)
-            y = linen.BatchNorm(use_running_average=False)(y)
-            x += linen.Dropout(0.1, deterministic=False)(linen.gelu(y))
-        return x
-
-
-def test_linen_with_batch_statistics_dropout_and_optax():
-    variables = jax.jit(Linen().init)(KEY, X)
-    state = TrainState.create(apply_fn=Linen().apply, params=variables["params"], tx=OPTIMIZER)
-
-    def make(grad):
-        def step(state, stats, x, key):
-            def loss(params):
-                given = {"params": params, "batch_stats": stats}
-                y, new = state.apply_fn(given, x, rngs={"dropout": key}, mutable="batch_stats")
-                return jnp.square(y).mean(), new
-
-            (value, stats), grads = grad(loss, has_aux=True)(state.params)
-            return state.apply_gradients(grads=grads), stats, value
-
-        return step
-
-    holds(0.5, make, state, variables["batch_stats"], X, KEY, tolerance=1e-4)
-
-
-def test_nnx_through_split_and_merge():
-    rngs = nnx.Rngs(0)
-    parts = [(nnx.Linear(16, 16, rngs=rngs), nnx.LayerNorm(16, rngs=rngs)) for _ in range(6)]
-    dropout = nnx.Dropout(0.1, rngs=rngs)
-    model = nnx.Sequential(*(one for pair in parts for one in (*pair, nnx.gelu)), dropout)
-    graph, params, rest = nnx.split(model, nnx.Param, ...)
-
-    def loss(params, rest, x):
-        model = nnx.merge(graph, params, rest, copy=True)
-        return jnp.square(model(x)).mean(), nnx.state(model, nnx.Not(nnx.Param))
-
-    gradient_holds(0.5, loss, params, rest, X, has_aux=True)
 
 
 @pytest.mark.long

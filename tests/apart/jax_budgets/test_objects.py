@@ -7,70 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 from jax_support import assert_close
 
 import elbowroom as er
 
 X = jax.random.normal(jax.random.key(1), (512, 8))
 SGD = optax.sgd(0.1, momentum=0.9)
-
-
-class Net(nnx.Module):
-    def __init__(self, depth=1):
-        rngs = nnx.Rngs(0)
-        self.layers = nnx.List([nnx.Linear(8, 8, rngs=rngs) for _ in range(depth)])
-        self.norm, self.dropout = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
-
-    def __call__(self, x):
-        for layer in self.layers:
-            x = jnp.sin(jnp.tanh(layer(x))) + x
-        self.size = nnx.Intermediate(x.mean())
-        return jnp.square(self.dropout(self.norm(x)) - 1).mean()
-
-
-def state_of(*objects):
-    return jax.tree.leaves(nnx.state(objects))
-
-
-@pytest.mark.parametrize(
-    "options", [{}, pytest.param({"donate_argnums": (0, 1)}, marks=pytest.mark.long)]
-)
-def test_an_nnx_step_trains_as_under_its_own_jit(options):
-    def run(jit, grad):
-        @jit
-        def step(model, optimizer, x):
-            loss, grads = grad(Net.__call__)(model, x)
-            optimizer.update(model, grads)
-            return loss
-
-        model = Net()
-        optimizer = nnx.Optimizer(model, SGD, wrt=nnx.Param)
-        return [step(model, optimizer, X) for _ in range(3)], state_of(model, optimizer)
-
-    ours = run(er.jax.jit(extra="1GB", **options), er.jax.value_and_grad)
-    assert ours[0][2] < ours[0][0]
-    assert_close(ours[0], (plain := run(nnx.jit, nnx.value_and_grad))[0])
-    for one, other in zip(ours[1], plain[1], strict=True):
-        is_key = jnp.issubdtype(one.dtype, jax.dtypes.prng_key)
-        assert (one == other) if is_key else jnp.allclose(one, other, atol=1e-5)
-
-
-def test_an_nnx_gradient_holds_its_budget_and_updates_the_statistics():
-    model, twin, chosen = Net(8), Net(8), nnx.DiffState(0, nnx.PathContains("kernel"))
-    loose = er.jax.grad(Net.__call__, chosen, extra="1GB")
-    loose.lower(model, X)
-    fitted = er.jax.grad(Net.__call__, chosen, extra=loose.report.peak_bytes * 7 // 10)
-    assert_close(fitted(model, X), nnx.jit(nnx.grad(Net.__call__, argnums=chosen))(twin, X), 1e-4)
-    assert fitted.report.evictions > 0
-    assert_close(state_of(model), state_of(twin), 1e-4)
-
-
-def test_a_refused_nnx_step_changes_nothing():
-    model = Net()
-    with pytest.raises(er.BudgetExceeded):
-        er.jax.jit(Net.__call__, extra=0)(model, X)
-    assert_close(state_of(model), state_of(Net()), 0)
 
 
 class Counted(eqx.Module):
