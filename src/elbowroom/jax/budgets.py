@@ -18,7 +18,7 @@ from elbowroom.core.sizes import Size, parse_limit, parse_size
 from elbowroom.devices.adapters import unwrapped
 from elbowroom.jax import marker, mutation, objects, private
 from elbowroom.jax.compiling import Compiler, Executable
-from elbowroom.jax.signatures import key_of
+from elbowroom.jax.signatures import Arguments, key_of
 from elbowroom.report.record import Report
 
 Function = Callable[..., Any]
@@ -55,7 +55,8 @@ class Budgeted:
         # While the shapes repeat, JAX's own dispatch checks them. It is quicker, until it fails.
         if last and last.dispatch and self._repeats >= self._patience:
             try:
-                return last.dispatch(*args, **kwargs)
+                if not last.room or last.room.is_free(self._traced(args, kwargs)):
+                    return last.dispatch(*args, **kwargs)
             except (CannotHold, TypeError):
                 self._repeats, self._patience = 0, 4 * self._patience + 1
         if twin := self._twin_for(args, kwargs):
@@ -123,8 +124,11 @@ class Budgeted:
     def _plain(self) -> Any:
         return Compiler(self._function, self._settings, self._options).jitted
 
+    def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return self._compiler.signature.split(args, kwargs)[0]
+
     def _twin_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Budgeted | None:
-        traced = self._compiler.signature.split(args, kwargs)[0]
+        traced = self._traced(args, kwargs)
         return self._twin if self._twin and objects.are_among(traced, self._floats_only) else None
 
     def _ask(
@@ -146,7 +150,15 @@ class Budgeted:
             self._compiler.jitted.trace(*args, **kwargs)  # for JAX's own message
             raise refused
         if executable is None:
-            executable = self._executables[key] = self._compiler.compile(args, kwargs)
+            executable = self._executables[key] = self._compiler.compile(args, kwargs, True)
+        elif executable.room and not executable.room.comes_free(traced):
+            if executable.room.is_shared:
+                raise CannotHold(
+                    "this process has taken memory since the step was planned, and the plan no "
+                    "longer fits. All processes must run the same plan, so free the memory or "
+                    "call clear_cache() in all of them."
+                )
+            executable = self._executables[key] = self._compiler.compile(args, kwargs, False)
         self._repeats = (self._repeats + 1) * (executable is self._last)
         self._last, self.report = executable, executable.report
         return traced, executable

@@ -15,10 +15,10 @@ from elbowroom.core.errors import CannotHold
 from elbowroom.core.guards import profiling
 from elbowroom.core.settings import Settings
 from elbowroom.jax import marker
-from elbowroom.jax.ceilings import Ceiling
+from elbowroom.jax.ceilings import Ceiling, Room
 from elbowroom.jax.fitting import MOST_COMPILES, Fitting, Stages, Trial
 from elbowroom.jax.program import Program, Version
-from elbowroom.jax.reports import exceeded, report_of
+from elbowroom.jax.reports import compiler_exceeded, exceeded, report_of
 from elbowroom.jax.signatures import Signature
 from elbowroom.report.record import Report
 
@@ -32,6 +32,7 @@ class Executable:
     call: Any
     """Takes the arguments that are not static."""
     report: Report
+    room: Room | None
 
     @cached_property
     def dispatch(self) -> Any:
@@ -47,7 +48,7 @@ class Compiler:
         self.jitted: Any = jax.jit(_copy(function), **options)
         self.signature = Signature(function, options)
 
-    def compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Executable:
+    def compile(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_first: bool) -> Executable:
         traced = self.jitted.trace(*args, **kwargs)
         program = Program(traced.jaxpr)
 
@@ -66,16 +67,19 @@ class Compiler:
 
         with marker.ours(True), _progress(traced.fun_name) as show:
             plain = staged(None, False)
-            leaves = jax.tree.leaves(self.signature.split(args, kwargs)[0])
+            arguments = self.signature.split(args, kwargs)[0]
             has_own = self._settings.limit is not None or self._settings.extra is not None
-            ceiling = Ceiling(
-                [self._settings] if has_own else program.settings, plain.lowered, leaves
-            )
-            trial = Fitting(program, ceiling, build).run()
+            settings = [self._settings] if has_own else program.settings
+            ceiling = Ceiling(settings, plain.lowered, arguments, is_first)
+            with ceiling.compiling():
+                trial = Fitting(program, ceiling, build).run()
         if trial.reading.peak - trial.reading.pardon > trial.reading.budget:
-            raise exceeded(trial, ceiling.device, traced.fun_name)
+            raise exceeded(trial, ceiling, traced.fun_name)
+        room = ceiling.room(trial.compiled.memory_analysis())
+        if room and ceiling.compiler_peak > room.budget:
+            raise compiler_exceeded(ceiling, room.budget, traced.fun_name)
         report = report_of(trial, ceiling.device, ceiling.devices)
-        return Executable(trial.stages, trial.compiled, report)
+        return Executable(trial.stages, trial.compiled, report, room)
 
     def _jitted(self, run: Callable[..., list[Any]], results: Any, on_host: bool) -> Any:
         """It traces and lowers only while `ours` is set. Later, other arguments raise."""

@@ -11,6 +11,7 @@ from jax.extend import source_info_util
 from elbowroom.core.errors import BudgetExceeded
 from elbowroom.core.sizes import format_at_least, format_size
 from elbowroom.devices.adapters import shaped
+from elbowroom.jax.ceilings import COMPILES, Ceiling
 from elbowroom.jax.fitting import Trial
 from elbowroom.jax.graph import Node, Value
 from elbowroom.jax.program import Version
@@ -49,9 +50,9 @@ def _picture(kept: list[Kept]) -> Picture:
     return Picture(pinned=pinned(kept), pinned_bytes=totals(kept), notes=(_NO_CHART,))
 
 
-def exceeded(trial: Trial, device: str, name: str) -> BudgetExceeded:
-    reading, analysis = trial.reading, trial.compiled.memory_analysis()
-    least = reading.peak + reading.doubt
+def exceeded(trial: Trial, ceiling: Ceiling, name: str) -> BudgetExceeded:
+    reading, analysis, device = trial.reading, trial.compiled.memory_analysis(), ceiling.device
+    least = max(reading.peak, ceiling.compiler_peak * reading.counts_compiles) + reading.doubt
     lines = [
         f"{name} does not fit in {format_size(reading.budget)} ({reading.measure}, {device}).",
         f"The least budget that fits is {format_at_least(least)}. That has "
@@ -62,6 +63,18 @@ def exceeded(trial: Trial, device: str, name: str) -> BudgetExceeded:
         lines.append(f"Note that {_NO_GRADIENT}.")
     kept = list(_kept(trial.version, Reason.CUT))
     error = BudgetExceeded(refusal(device, "\n".join(lines), None, kept))
+    error.least_bytes = least
+    return error
+
+
+def compiler_exceeded(ceiling: Ceiling, budget: int, name: str) -> BudgetExceeded:
+    least = ceiling.compiler_peak + COMPILES
+    text = (
+        f"Compiling {name} took the resident size to {format_size(ceiling.compiler_peak)}, over "
+        f"the limit of {format_size(budget)}. The step itself fits, and has not run.\n"
+        f"Give a limit of {format_at_least(least)}, or bound the step alone with extra=SIZE."
+    )
+    error = BudgetExceeded(refusal(ceiling.device, text, None, []))
     error.least_bytes = least
     return error
 

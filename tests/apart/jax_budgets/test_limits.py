@@ -1,13 +1,16 @@
 """`limit`: the resident size of a real process, a made-up card, and a real one if there is one."""
 
+import time
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
-from jax_budget import nbytes
+from jax_budget import CPU_OPTIONS, nbytes
 from jax_support import assert_close, stack, stack_loss
 
 import elbowroom as er
+from elbowroom.devices import host
 from elbowroom.jax import private
 
 PARAMS, X = stack()
@@ -46,6 +49,35 @@ def test_a_limit_below_what_the_process_holds_is_refused():
     assert er.jax.grad(stack_loss, limit=caught.value.least_bytes)(PARAMS, X)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the step would not run on the host")
+def test_memory_taken_on_the_host_after_the_plan_counts():
+    fitted = er.jax.jit(lambda x: x + 1, limit=host.resident() + 200 * MIB)
+    for _ in range(3):
+        fitted(X)
+    taken = np.ones(300 * MIB, np.uint8)
+    with pytest.raises(er.BudgetExceeded, match="resident size"):
+        fitted(X)
+    del taken
+    assert_close(fitted(X), X + 1)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the step would not run on the host")
+def test_a_compile_that_passes_the_limit_is_refused_even_below_an_earlier_peak(monkeypatch):
+    compile_lowered = jax.stages.Lowered.compile
+
+    def greedy(lowered):
+        taken = np.ones(300 * MIB, np.uint8)
+        time.sleep(0.1)
+        del taken
+        return compile_lowered(lowered)
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", greedy)
+    np.ones(400 * MIB, np.uint8)
+    with pytest.raises(er.BudgetExceeded, match="Compiling <lambda> took") as caught:
+        er.jax.jit(lambda x: x + 1, limit=host.resident() + 200 * MIB)(X)
+    assert_close(er.jax.jit(lambda x: x + 1, limit=caught.value.least_bytes)(X), X + 1)
+
+
 @pytest.fixture
 def card(monkeypatch):
     stats = {"bytes_in_use": 7 * MIB, "bytes_limit": 10 * MIB}
@@ -79,6 +111,36 @@ def test_arguments_that_are_not_on_the_card_yet_count(card):
     fitted.clear_cache()
     fitted.lower(PARAMS, jax.ShapeDtypeStruct(X.shape, X.dtype))
     assert fitted.report.peak_bytes == before + X.nbytes
+
+
+def test_memory_taken_on_a_card_after_the_plan_gets_a_new_plan_or_a_refusal(card):
+    card["bytes_in_use"] = 0
+    # The made-up card's programs run on the CPU, where a plan saves nothing without these.
+    options = CPU_OPTIONS if jax.default_backend() == "cpu" else None
+    fitted = er.jax.grad(stack_loss, compiler_options=options)
+    expected = [fitted(PARAMS, X) for _ in range(3)][-1]
+    roomy = fitted.report
+    card["bytes_in_use"] = sum([one.nbytes for one in expected]) + 10 * MIB - roomy.peak_bytes
+    fitted(PARAMS, X)
+    assert fitted.report is roomy
+    card["bytes_in_use"] += 1024
+    assert_close(fitted(PARAMS, X), expected)
+    assert fitted.report.evictions > roomy.evictions
+    assert fitted.report.peak_bytes <= 10 * MIB
+    card["bytes_in_use"] = 10 * MIB
+    with pytest.raises(er.BudgetExceeded):
+        fitted(PARAMS, X)
+
+
+def test_one_of_several_processes_does_not_plan_again_alone(card, monkeypatch):
+    (local,) = private.devices_of(None)
+    remote = SimpleNamespace(process_index=1, client=local.client)
+    monkeypatch.setattr(private, "devices_of", lambda lowered: [local, remote])
+    fitted = er.jax.jit(lambda x: x + 1)
+    fitted(X)
+    card["bytes_in_use"] = 10 * MIB
+    with pytest.raises(er.CannotHold, match="All processes must run the same plan"):
+        fitted(X)
 
 
 def test_a_full_card_is_out_of_memory_and_one_with_no_counts_asks_for_extra(card):
