@@ -11,10 +11,9 @@ from contextlib import suppress
 from typing import Any
 
 import jax
-from jax.tree_util import DictKey, GetAttrKey, SequenceKey, keystr
+from jax.tree_util import GetAttrKey, keystr
 
 from elbowroom.core.errors import BadValue
-from elbowroom.jax import private
 from elbowroom.jax.marker import named_as
 
 Path = tuple[Any, ...]
@@ -36,7 +35,7 @@ def checked(function: Callable[..., Any], updated: Callable[[], tuple[type, ...]
                 raise BadValue(
                     f"{run.__name__} changes {name}{where} in place, and that change would be "
                     "lost: a compiled function gets copies of its arguments. Return the new "
-                    "value, or change a copy."
+                    "value, or change a copy, as in batch = dict(batch)."
                 )
         return results
 
@@ -69,13 +68,9 @@ def _lost(
     after: tuple[dict[Path, object], object],
     returned: dict[int, object],
 ) -> Iterator[str]:
-    old = set(map(id, before[0].values()))
     for path, leaf in after[0].items():
-        if id(leaf) in old or id(leaf) in returned:
-            continue
-        # In a dict or a list, a value that the results are made from is a mere local variable.
-        is_plain = all([isinstance(key, DictKey | SequenceKey) for key in path])
-        if not (is_plain and private.may_lead_to(leaf, returned.values())):
+        is_new = path not in before[0] or before[0][path] is not leaf
+        if is_new and id(leaf) not in returned:
             yield keystr(path)
     has_new_static_data = before[0].keys() == after[0].keys() and before[1] != after[1]
     if has_new_static_data and returned.keys().isdisjoint(

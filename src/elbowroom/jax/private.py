@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -66,25 +66,6 @@ def is_tracing() -> bool:
 def settings() -> object:
     """Equal for two calls if JAX's own settings would let them share a trace."""
     return config.trace_context()
-
-
-def may_lead_to(value: object, results: Iterable[object]) -> bool:
-    """Whether a result is made from this value of the running trace. True for a constant."""
-    sought, seen, todo = _staged(value), set(), list(map(_staged, results))
-    while todo and isinstance(sought, core.Tracer):
-        if (one := todo.pop()) is sought:
-            return True
-        if isinstance(one, partial_eval.DynamicJaxprTracer) and id(one) not in seen:
-            seen.add(id(one))
-            todo += getattr(one.parent, "in_tracers", ())
-    return not isinstance(sought, core.Tracer)
-
-
-def _staged(value: Any) -> object:
-    """What lies beneath the tracers of `grad` and `vmap`."""
-    while isinstance(value, core.Tracer) and not isinstance(value, partial_eval.DynamicJaxprTracer):
-        value = getattr(value, "primal", getattr(value, "val", None))
-    return value
 
 
 def without_dead_code(closed: Any) -> Any:

@@ -61,6 +61,16 @@ def halve_item(table):
     return old
 
 
+def decay(table):
+    table["w"] = table["w"] / 2
+    return table["w"] + 1
+
+
+def shift(table):
+    table["w"] = table["next"]
+    return 0.0
+
+
 def count(box):
     box.steps += 1
     return box.w
@@ -74,6 +84,9 @@ def count(box):
         (er.jax.jit(halve_attribute, static_argnums=0), Static(), r"\.w"),
         (er.jax.jit(halve_item), {"w": 1.0}, r"\['w'\]"),
         (er.jax.grad(halve_item), {"w": 1.0}, r"\['w'\]"),
+        (er.jax.jit(decay), {"w": 1.0}, r"\['w'\]"),
+        (er.jax.grad(decay), {"w": 1.0}, r"\['w'\]"),
+        (er.jax.jit(shift), {"w": 1.0, "next": 2.0}, r"\['w'\]"),
         (er.jax.jit(count), Box(1.0), ""),
     ],
 )
@@ -82,10 +95,11 @@ def test_a_change_that_would_be_lost_is_refused(function, argument, where):
         function(argument)
 
 
-def test_a_change_that_is_returned_or_only_serves_the_result_is_not():
+def test_a_change_that_is_returned_or_made_to_a_copy_is_not():
     def prepared(batch):
+        y, batch = batch.pop("y"), dict(batch)
         batch["x"] = batch["x"] / 2
-        return batch.pop("y") * batch["x"]
+        return y * batch["x"]
 
     def returned(box):
         halve_attribute(box), count(box)
