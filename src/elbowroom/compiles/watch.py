@@ -60,10 +60,12 @@ class Watch:
         return self
 
     def __exit__(self, kind: object, *error: object) -> None:
-        listening.remove(self._hear)
-        with self._lock:
-            self._thread = None
-            self._last, self._history, self._counts = {}, {}, Counter()
+        try:
+            listening.remove(self._hear)
+        finally:
+            with self._lock:
+                self._thread = None
+                self._last, self._history, self._counts = {}, {}, Counter()
         if self._postponed and kind is None:
             raise TooManyCompiles(self.excess)
 

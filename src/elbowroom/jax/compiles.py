@@ -6,12 +6,13 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
 import jax
 
+from elbowroom.core.errors import BadValue
 from elbowroom.devices.adapters import unwrapped
 from elbowroom.jax import private
 
@@ -78,8 +79,13 @@ def listening(report: Callable[..., None]) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(AssertionError, ValueError):  # someone has cleared all listeners
+        try:
             jax.monitoring.unregister_event_duration_listener(listener)
+        except (AssertionError, ValueError):
+            raise BadValue(
+                "the watch may have missed compiles, since JAX's listeners were cleared while it "
+                "was open. Call jax.monitoring.clear_event_listeners() outside the block."
+            ) from None
 
 
 def _tell(report: Callable[..., None], name: str, seconds: float) -> None:

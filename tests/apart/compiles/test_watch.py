@@ -316,6 +316,15 @@ def test_other_ways_to_compile_name_the_users_function_and_argument(run):
     ]
 
 
+def test_a_watch_that_lost_its_listener_says_so_and_can_be_used_again():
+    watch = er.watch_compiles(limit=1)
+    with pytest.raises(er.Error, match="may have missed compiles"), watch:
+        jax.monitoring.clear_event_listeners()
+    with watch:
+        jax.jit(lambda x: x)(1.0)
+    assert len(watch.compiles) == 1
+
+
 def test_a_loop_outside_jit_with_a_new_body_is_caught():
     with er.watch_compiles() as watch:
         for _ in range(2):
