@@ -2,7 +2,7 @@
 
 An entry has one settled key, in which arguments are bound to their names. It also answers to the
 keys of calls just as they were written, which are quicker to make. A hit on one of those takes no
-lock.
+lock. Either way, an entry is used only if what its function reads is as it was.
 """
 
 from __future__ import annotations
@@ -18,13 +18,15 @@ from contextlib import suppress
 from functools import partial, update_wrapper
 from types import FunctionType
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
-from weakref import WeakValueDictionary, finalize, ref
+from weakref import WeakSet, WeakValueDictionary, finalize, ref
 
 from elbowroom.compiles.keys import BARE, BOUND, EXACT, STATELESS, Key, spell
-from elbowroom.compiles.kinds import adapter_for, kind_of, settings
+from elbowroom.compiles.kinds import Role, adapter_for, kind_of, settings
+from elbowroom.compiles.orphans import orphans
 from elbowroom.compiles.refusals import fault_in, refusal
 from elbowroom.compiles.sharing import overlap
-from elbowroom.compiles.tables import Entry, Table, locate
+from elbowroom.compiles.state import State, holds, state_of
+from elbowroom.compiles.tables import Entry, Table, locate, unpinned
 from elbowroom.compiles.trees import spread, title
 from elbowroom.core import registry
 from elbowroom.core.errors import BadType, BadValue
@@ -69,6 +71,9 @@ class _Cache:
         """By the id of the owner."""
         self.order: OrderedDict[ref[Entry], None] = OrderedDict()
         """All entries, with the least recently used first."""
+        self._suspects: WeakSet[Entry] = WeakSet()
+        """The entries that may keep alive an object that they are keyed by."""
+        self._until_sweep = 0
         # Reentrant, since the collector can run a finalizer of the user's at any point.
         self._lock = threading.RLock()
         self._building: WeakValueDictionary[Key, Any] = WeakValueDictionary()
@@ -101,13 +106,31 @@ class _Cache:
             with self._lock:
                 table = self._table(owner)
                 if table is not None and (entry := table.entries.get(key)) is not None:
-                    self.hits += 1
-                    return self._use(entry, written)
+                    if self.is_current(entry, fn):
+                        self.hits += 1
+                        return self._use(entry, written)
+                    entry.drop()
                 self.misses += 1
-            del table
+            table = entry = None
+            self._sweep()
             result = self.build(*args, **kwargs)
+            others = _besides(fn, pinned)
+            reads = state_of(fn, others, self.build, pinned)
             with self._lock:
-                return self._use(self._add(result, owner, function, key, pinned), written)
+                entry = self._add(result, owner, function, key, pinned, others, reads)
+                return self._use(entry, written)
+
+    def is_current(self, entry: Entry, fn: object) -> bool:
+        return entry.state is None or holds(entry.state, fn, unpinned(entry.others), self.build)
+
+    def _sweep(self) -> None:
+        """Drop the orphans. The more entries a search leaves, the longer until the next."""
+        with self._lock:
+            self._until_sweep -= 1
+            if self._until_sweep < 0 and self._suspects:
+                for entry in (found := orphans(suspects := list(self._suspects))):
+                    entry.drop()
+                self._until_sweep = (len(suspects) - len(found)) // 2
 
     def _bind(self, args: tuple[object, ...], kwargs: dict[str, object]) -> inspect.BoundArguments:
         try:
@@ -133,7 +156,14 @@ class _Cache:
         return table if table is not None and table.attached else None
 
     def _add(
-        self, result: object, owner: object, function: Key, key: Key, pinned: list[object]
+        self,
+        result: object,
+        owner: object,
+        function: Key,
+        key: Key,
+        pinned: list[object],
+        others: list[object],
+        state: State | None,
     ) -> Entry:
         while True:
             table = self._table(owner)
@@ -141,9 +171,12 @@ class _Cache:
                 table = Table(owner)
                 self.tables[id(owner)] = ref(table, partial(_forget_table, self.tables, id(owner)))
             entry = Entry(result, table, function, pinned)
+            entry.others, entry.state = [entry.pins[id(one)] for one in others], state
             entry.answer_to(key)
             if table.attached:  # or its last entry has expired just now
                 break
+        if table.owner is None or entry.pins.keys() != {id(owner)}:
+            self._suspects.add(entry)
         entry.handle = ref(entry, partial(_forget_entry, self.order))
         self.order[entry.handle] = None
         while self.maxsize is not None and len(self.order) > self.maxsize:
@@ -200,6 +233,13 @@ def _held(fn: object, pinned: list[object]) -> list[object]:
             spell([cell.cell_contents], parts, EXACT | BOUND | STATELESS)
     parts += [tensor for part in parts for tensor in kind_of(part).holds(part)]
     return [part for part in parts if kind_of(part).is_real]
+
+
+def _besides(fn: object, pinned: list[object]) -> list[object]:
+    """The objects other than `fn` and its `self`, but for arrays, which have nothing to read."""
+    own = kind_of(fn).read(fn) if kind_of(fn).role is Role.METHOD else [fn]
+    others = {id(one): one for one in pinned if kind_of(one).role is not Role.ARRAY}
+    return [one for place, one in others.items() if place not in map(id, own)]
 
 
 def _forget_table(tables: dict[int, ref[Table]], owner: int, dead: ref[Table]) -> None:
@@ -265,6 +305,8 @@ def _memoize(build: Callable[_P, _R], maxsize: int | None) -> Cached[_P, _R]:
                 if len(queue) > _WORTH_UNROLLING:
                     table.walked(queue, 1 + len(args) + 2 * len(kwargs) + len(defaults))
             entry = table.entries[head, key, *settings()]
+            if entry.state is not None and not cache.is_current(entry, fn):
+                raise KeyError
             if maxsize is not None:
                 touch(entry.handle)
         except (KeyError, AttributeError, TypeError, RuntimeError):
@@ -272,6 +314,7 @@ def _memoize(build: Callable[_P, _R], maxsize: int | None) -> Cached[_P, _R]:
         else:
             cache.hits += 1
             return entry.result
+        entry = None  # one that is out of date goes before the build
         _hide_from_dynamo(cached)
         return cache.fetch(args if fn is _ABSENT else (fn, *args), kwargs)
 
@@ -291,7 +334,8 @@ def compile_cache(build: Any = None, /, *, maxsize: int | None = None) -> Any:
     """Memoize `build(fn, *args, **kwargs)` for as long as `fn` lives.
 
     Arguments are keyed as pytrees: leaves by type and value, arrays by shape, dtype, device,
-    strides and the memory that they share. The frameworks' own settings count too.
+    strides and the memory that they share. The frameworks' own settings count too, and so do the
+    globals, closure variables and attributes that `fn` reads.
 
     Args:
         maxsize: The most entries to keep, over all functions. The least recently used goes first.

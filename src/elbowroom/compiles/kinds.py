@@ -273,7 +273,14 @@ def _with_settings(value: object) -> tuple[object, ...]:
     Private attributes are left out: they are often filled in on first use.
     """
     public = [item for item in _own(value).items() if not str(item[0]).startswith("_")]
-    return value, frozenset([(name, repr(one)) for name, one in public if type(one) in _SCALARS])
+    return value, frozenset([(name, repr(one)) for name, one in public if _is_literal(one)])
+
+
+def _is_literal(value: Any, depth: int = 8) -> bool:
+    if type(value) in (tuple, list, dict) and depth:
+        items = value.items() if type(value) is dict else value
+        return all([_is_literal(item, depth - 1) for item in items])
+    return type(value) in _SCALARS
 
 
 def _numpy_scalar(scalar: Any) -> tuple[object, ...]:

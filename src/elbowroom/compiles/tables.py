@@ -8,7 +8,7 @@ its table, and the cache has only weak references. Function and result then form
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -18,6 +18,7 @@ from weakref import ref
 
 from elbowroom.compiles.keys import BOUND, EXACT, Key, spell
 from elbowroom.compiles.kinds import KEPT_AS, Role, binds_arguments, kind_of
+from elbowroom.compiles.state import State
 from elbowroom.compiles.unrolled import Unrolled, unroll
 
 UNROLL_AFTER = 256
@@ -41,8 +42,22 @@ class _StoredKey(tuple[object, ...]):
 class Entry:
     """A result. It leaves its table when one of the pinned objects dies."""
 
-    __slots__ = ("__weakref__", "function", "handle", "keys", "pins", "result", "table")
+    __slots__ = (
+        "__weakref__",
+        "function",
+        "handle",
+        "keys",
+        "others",
+        "pins",
+        "result",
+        "state",
+        "table",
+    )
     handle: ref[Entry]
+    state: State | None
+    """What the function read when it was built."""
+    others: list[object]
+    """The pins of the objects besides the function that `state` starts from."""
 
     def __init__(self, result: Any, table: Table, function: Key, pinned: Iterable[object]) -> None:
         self.result, self.table, self.function = result, ref(table), function
@@ -53,7 +68,10 @@ class Entry:
             if (entry := myself()) is not None:
                 entry.drop()
 
-        self.pins = [_pin(one, expire) for one in {id(one): one for one in pinned}.values()]
+        self.pins = {id(one): _pin(one, expire) for one in pinned}
+
+    def pinned(self) -> Iterator[object]:
+        return unpinned(self.pins.values())
 
     def answer_to(self, key: Key) -> None:
         table = self.table()
@@ -75,6 +93,10 @@ def _pin(thing: object, expire: Callable[[object], None]) -> object:
         return ref(thing, expire)
     except TypeError:
         return thing  # held, so that nothing else gets its id
+
+
+def unpinned(pins: Iterable[object]) -> Iterator[object]:
+    return (pin() if type(pin) is ref else pin for pin in pins)
 
 
 class Table:

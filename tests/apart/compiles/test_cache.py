@@ -16,6 +16,7 @@ from functools import partial
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 
@@ -176,6 +177,43 @@ def test_so_does_a_compiled_function_that_has_run(compiler, array):
     function = weakref.ref(function)
     gc.collect()
     assert (function(), build.info().currsize) == (None, 0)
+
+
+class Bare:
+    __slots__ = ("weights",)
+
+    def __call__(self):
+        pass
+
+
+WEIGHTS = jnp.ones(2)
+
+
+@pytest.mark.parametrize(
+    ("make", "call"),
+    [
+        (fresh, lambda one: (step, one)),
+        (fresh, lambda one: (partial(step, WEIGHTS, one),)),
+        (lambda: np.ones(2), lambda one: (partial(step, one),)),
+        (Slotted, lambda one: (one,)),
+        (Bare, lambda one: (one,)),
+        (object, lambda one: (step, one)),
+    ],
+)
+def test_entries_that_only_their_results_keep_alive_do_not_pile_up(make, call):
+    build, kept = er.compile_cache(lambda *args: lambda: args), make()
+    result = weakref.ref(build(*call(kept)))
+    results = [weakref.ref(build(*call(make()))) for _ in range(50)]
+    assert sum([one() is not None for one in results]) == build.info().currsize - 1 <= 2
+    assert build(*call(kept)) is result()
+
+
+def test_an_argument_that_another_entry_holds_is_still_in_use():
+    build, key = er.compile_cache(lambda fn, argument: [fresh(), argument]), fresh()
+    inner = weakref.ref(build(step, build(step, key)[0])[0])
+    for _ in range(10):
+        build(step, fresh())
+    assert build(step, build(step, key)[0])[0] is inner()
 
 
 def test_ten_thousand_short_lived_functions_leave_memory_flat(holding):

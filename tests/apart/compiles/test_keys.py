@@ -165,6 +165,7 @@ def distinct():
         *[Config(1), Config(True), Config(1, hidden=2), Scaled(1), Scaled(2)],
         *[Output({"a": 1}), Output({"a": 2}), Wider(1), Wider(2)],
         *[Options(1), Options(True), Options(1.0), Options(0.0), Options(-0.0)],
+        *[Options((1,)), Options((True,)), Options({"a": [1]}), Options({"a": [1.0]})],
         *[{WEIGHT: 1}, {BIAS: 1}, {WEIGHT: 1, BIAS: 2}, {WEIGHT: 2, BIAS: 1}, [{(BIAS,): 1}]],
         *[Layer(1), Layer(True), Layer(1, 1), Layer(1, True), Layer(1, 0.0), Layer(1, -0.0)],
         *[State(1, 1), State(1, 1.0), Constant(1), Constant(True)],
