@@ -31,6 +31,19 @@ def step():
     pass
 
 
+SCALE = 2.0
+
+
+def layer(x, weight):
+    return jax.nn.gelu(x @ weight) * SCALE
+
+
+def loss(params, x):
+    for weight in params:
+        x = layer(x, weight)
+    return jnp.square(x).mean()
+
+
 def cases():
     struct = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     options = {"lr": 0.1, "sizes": (1, 2, 3), "parts": {"norm": None, "act": "gelu"}}
@@ -58,9 +71,11 @@ def microseconds(calls):
 
 def hits():
     print(f"{'a hit, in microseconds':44}{'elbowroom':>10}{'Equinox':>9}{'ratio':>7}")
-    for name, (args, kwargs) in cases().items():
+    rows = {name: (step, *call) for name, call in cases().items()}
+    rows["no arguments, a loss that reads 4 globals"] = loss, (), {}
+    for name, (fn, args, kwargs) in rows.items():
         caches = er.compile_cache(build), equinox_cache(build)
-        calls = [partial(cache, step, *args, **kwargs) for cache in caches]
+        calls = [partial(cache, fn, *args, **kwargs) for cache in caches]
         assert all([call() is call() for call in calls])
         rounds = microseconds(calls)
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
