@@ -25,7 +25,7 @@ from elbowroom.compiles.kinds import Role, adapter_for, kind_of, settings
 from elbowroom.compiles.orphans import orphans
 from elbowroom.compiles.refusals import fault_in, refusal
 from elbowroom.compiles.sharing import overlap
-from elbowroom.compiles.state import State, holds, state_of
+from elbowroom.compiles.state import State, holds, own_classes, state_of
 from elbowroom.compiles.tables import Entry, Table, locate, unpinned
 from elbowroom.compiles.trees import spread, title
 from elbowroom.core import registry
@@ -89,7 +89,9 @@ class _Cache:
         try:
             owner, state = locate(fn, pinned)
             function = locate(fn, [], STATELESS)[1]
-            key = _SETTLED, state, *settings(), spell([*rest, bound.kwargs], pinned, 0, arrays)
+            parts = [*rest, bound.kwargs]
+            key = _SETTLED, state, *settings(), spell(parts, pinned, 0, arrays)
+            pinned += own_classes([one for one in parts if kind_of(one).role is Role.NODE])
             written = None
             if arrays and overlap(arrays, _held(fn, pinned)):
                 # Its trace could not tell the argument from what the function has anyway.

@@ -118,6 +118,11 @@ class _Walk:
             elif root is Root.CLOSURE or instance is not _MISSING:
                 self.reads_only_constants = False
                 self._follow(instance if root is Root.SELF else _contents(function, name), steps)
+        if instance is not _MISSING and "super" in function.__code__.co_names:
+            for members in map(vars, _classes(instance)):
+                for name in sorted(names & members.keys()):
+                    if type(members[name]) is FunctionType:
+                        self._call(members[name], instance)
         for defaults in (function.__defaults__, function.__kwdefaults__):
             if defaults and not is_library(function.__code__.co_filename):
                 values = defaults.values() if isinstance(defaults, dict) else defaults
@@ -175,6 +180,12 @@ def holds(state: State, fn: object, others: Iterable[object], build: object) -> 
             return True
     now = state_of(fn, others, build, [])
     return now is not None and now.key == state.key
+
+
+def own_classes(values: Iterable[object]) -> list[object]:
+    """Those of the program's own among the types. Their methods read what a function may."""
+    classes = dict.fromkeys(map(type, values))
+    return [cls for cls in classes if not _is_library_module(sys.modules.get(cls.__module__))]
 
 
 def _is_constant(value: object) -> bool:

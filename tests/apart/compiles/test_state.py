@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import operator
 import sys
 import weakref
 from functools import partial
@@ -43,6 +44,11 @@ class Trainer:
 
     def __call__(self, x):
         return self.loss(x)
+
+
+class Tuner(Trainer):
+    def loss(self, x):
+        return super().loss(x)
 
 
 class Scale(torch.nn.Module):
@@ -94,6 +100,13 @@ def test_a_global_counts(traced, fn, monkeypatch):
     assert_follows(traced, fn, partial(monkeypatch.setattr, sys.modules[__name__], "SCALE", 3))
 
 
+def test_so_does_one_that_a_method_of_an_argument_reads(monkeypatch):
+    build = er.compile_cache(lambda fn, layer: fn(layer, 1))
+    assert [build(operator.call, Layer()) for _ in range(2)] == [2, 2]
+    monkeypatch.setattr(sys.modules[__name__], "SCALE", 3)
+    assert (build(operator.call, Layer()), build.info().misses) == (3, 2)
+
+
 def test_a_closure_variable_counts(traced):
     scale = torch.tensor(2)
 
@@ -122,6 +135,7 @@ def test_an_attribute_counts(traced, make, use):
     [
         (Trainer, lambda one: one),
         (Trainer, lambda one: one.loss),
+        (Tuner, lambda one: one.loss),
         (Trainer, lambda one: partial(scaled_by, one)),
         (Scale, lambda one: one),
         (Scale, lambda one: one.forward),
