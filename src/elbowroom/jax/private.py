@@ -1,9 +1,9 @@
-"""Every unstable JAX call that elbowroom makes. Checked against JAX 0.10 and 0.11."""
+"""Every unstable JAX call that elbowroom makes. Checked against JAX 0.10 to 0.12."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -66,25 +66,6 @@ def is_tracing() -> bool:
 def settings() -> object:
     """Equal for two calls if JAX's own settings would let them share a trace."""
     return config.trace_context()
-
-
-def may_lead_to(value: object, results: Iterable[object]) -> bool:
-    """Whether a result is made from this value of the running trace. True for a constant."""
-    sought, seen, todo = _staged(value), set(), list(map(_staged, results))
-    while todo and isinstance(sought, core.Tracer):
-        if (one := todo.pop()) is sought:
-            return True
-        if isinstance(one, partial_eval.DynamicJaxprTracer) and id(one) not in seen:
-            seen.add(id(one))
-            todo += getattr(one.parent, "in_tracers", ())
-    return not isinstance(sought, core.Tracer)
-
-
-def _staged(value: Any) -> object:
-    """What lies beneath the tracers of `grad` and `vmap`."""
-    while isinstance(value, core.Tracer) and not isinstance(value, partial_eval.DynamicJaxprTracer):
-        value = getattr(value, "primal", getattr(value, "val", None))
-    return value
 
 
 def without_dead_code(closed: Any) -> Any:
@@ -176,7 +157,8 @@ def flattener(node: object) -> Callable[[Any], Any] | None:
     """What gives the children and static data of a registered type, by the quickest way."""
     if TREES.flatten_one_level(node) is None:
         return None
-    own = getattr(tree_util._registry.get(type(node)), "to_iter", None)
+    registered = getattr(tree_util, "_registry", {})  # JAX 0.12 keeps it only in C++
+    own = getattr(registered.get(type(node)), "to_iter", None)
     # For `register_dataclass`, C++ has a flatten of its own.
     native = own is None or getattr(own, "__module__", None) == tree_util.__name__
     return TREES.flatten_one_level if native else own
@@ -223,7 +205,8 @@ def compiling_call() -> Call | None:
         numbers, names = range(len(args)), kwargs
     elif "jitted_f" in mapped and mapped["jitted_f"].__wrapped__ is function:
         outer = inspect.getclosurevars(mapped["infer_params"]).nonlocals
-        function, args, kwargs = outer["wrapped_fun"].f, mapped["args"], mapped["kwargs"]
+        function = outer["fun"] if "fun" in outer else outer["wrapped_fun"].f  # as in JAX 0.10
+        args, kwargs = mapped["args"], mapped["kwargs"]
         numbers, names = outer["static_broadcasted_tuple"], ()
     places = {index + len(args) if index < 0 else index for index in numbers}
     return Call(
