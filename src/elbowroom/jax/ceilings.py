@@ -108,6 +108,7 @@ class Ceiling:
         self.on_host = self.device == CPU
         self._to_come, self._results = _to_come(arguments), 1 + is_first
         self._bounds_process = bool(self._limits) or self._extra is None
+        self.limits_host = self.on_host and bool(self._limits)
         self.compiler_peak = 0
         """The highest resident size in `compiling`, if a limit on the host makes it count."""
 
@@ -137,7 +138,7 @@ class Ceiling:
         The kernel's high-water mark is exact, but may stand higher from earlier, and a reset would
         spoil a measurement of the user's. So the resident size is sampled too.
         """
-        if not (self.on_host and self._limits):
+        if not self.limits_host:
             yield
             return
         mark, done = host.resident_peak(), threading.Event()

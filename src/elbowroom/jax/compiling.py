@@ -24,6 +24,8 @@ from elbowroom.report.record import Report
 
 _BARRIERS = "cse_barrier_expander"
 """On a CPU this pass removes the barriers so early that every replay is merged away again."""
+_LIBRARY_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
+"""From JAX 0.12 these take buffers as large as activations, which XLA's analysis leaves out."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,18 @@ class Compiler:
         traced = self.jitted.trace(*args, **kwargs)
         program = Program(traced.jaxpr)
 
-        def staged(version: Version | None, on_host: bool) -> Stages:
-            jitted = self._jitted(partial(program.run, version), traced.out_tree, on_host)
+        def staged(version: Version | None, on_host: bool, limited: bool = False) -> Stages:
+            jitted = self._jitted(partial(program.run, version), traced.out_tree, on_host, limited)
             own = jitted.trace(*args, **kwargs)
             return Stages(jitted, own.jaxpr, own.lower())
 
         def build(version: Version | None, number: int) -> Trial:
             show(number)
-            stages = plain if version is None else staged(version, ceiling.on_host)
+            if version is None and not ceiling.limits_host:
+                stages = plain
+            else:
+                on_host = ceiling.on_host and version is not None
+                stages = staged(version, on_host, ceiling.limits_host)
             with profiling(profiling.value or number > 1):  # a watch counts a search as one
                 compiled = stages.lowered.compile()
             reading = ceiling.read(compiled.memory_analysis())
@@ -81,7 +87,9 @@ class Compiler:
         report = report_of(trial, ceiling.device, ceiling.devices)
         return Executable(trial.stages, trial.compiled, report, room)
 
-    def _jitted(self, run: Callable[..., list[Any]], results: Any, on_host: bool) -> Any:
+    def _jitted(
+        self, run: Callable[..., list[Any]], results: Any, on_host: bool, limited: bool
+    ) -> Any:
         """It traces and lowers only while `ours` is set. Later, other arguments raise."""
         split, settings = self.signature.split, self._settings
         pending = [run]  # so that the planner's tables go once it has run
@@ -98,6 +106,8 @@ class Compiler:
             passes = options.get("xla_disable_hlo_passes")
             options["xla_disable_hlo_passes"] = f"{passes},{_BARRIERS}" if passes else _BARRIERS
             options.setdefault("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
+        if limited:
+            options[_LIBRARY_FUSIONS] = ""
         given: dict[str, Any] = self._options | {"compiler_options": options or None}
         return jax.jit(step, **given)
 
