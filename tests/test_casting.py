@@ -126,7 +126,8 @@ def test_training_widens_only_the_weights_that_it_must():
 def test_a_model_that_is_scripted_made_for_inference_or_on_meta():
     with torch.inference_mode():
         frozen = nn.Linear(2, 2)
-    for model in (torch.jit.script(nn.Linear(2, 2)), frozen, nn.Linear(2, 2, device="meta")):
+    scripted = [torch.jit.script(nn.Linear(2, 2))] if hasattr(torch.jit, "script") else []  # < 2.16
+    for model in (*scripted, frozen, nn.Linear(2, 2, device="meta")):
         assert dtypes(er.precision(T4).apply(model, "unet")) == {float16}
 
 

@@ -81,9 +81,10 @@ def test_a_graph_is_whole_after_a_refusal_has_looked_at_it():
 def test_a_loose_budget_sends_nothing(folder, instant_tier, monkeypatch):
     monkeypatch.delattr(Disk, "submit")
     fit = er.budget(extra=25 * ACTIVATION, offload=folder)
+    plain = observe(raw_tower, train, nullcontext())[0] // ACTIVATION
     for _ in range(3):
         train(raw_tower(), fit)
-        assert (fit.report.peak_bytes // ACTIVATION, fit.report.evictions) == (24, 0)
+        assert (fit.report.peak_bytes // ACTIVATION, fit.report.evictions) == (plain, 0)
 
 
 @pytest.mark.parametrize("middle", [nn.Identity(), nn.Dropout(0.2), nn.ReLU(inplace=True)])

@@ -166,7 +166,7 @@ class Block:
             settings = Settings(limit=self.settings.limit, device=str(self.device))
             with _lock:
                 older = [one for one in ended if not one.remains.is_outdated_by(remains)]
-                ended[:] = [*older, Ended(next(_numbers), settings, remains, set())]
+                ended[:] = [*older[-_MOST_ENDED:], Ended(next(_numbers), settings, remains, set())]
         if self._on_close is not None and not sys.is_finalizing():
             self._on_close(self.report())
 
@@ -183,6 +183,8 @@ class _Sentinel:
 _local = threading.local()
 _lock = threading.RLock()
 _open: list[Block] = []
+_MOST_ENDED = 64
+"""Of those whose gradients live. A hook that keeps a part of each would make them endless."""
 _numbers = count(1)
 ended: list[Ended] = []
 _known: WeakKeyDictionary[Settings, dict[tuple[torch.device, int], _Learnt]] = WeakKeyDictionary()

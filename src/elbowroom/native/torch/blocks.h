@@ -14,16 +14,14 @@ namespace elbowroom {
 // Parts of a block that were not managed. torch/blocks.py has the words.
 enum Note : uint8_t { kOtherHooks = 1, kTransforms = 2, kNotDense = 4 };
 
-// The gradients of the weights that a block has met. It keeps none alive.
+// The gradients that a block has made or added to. It keeps none alive.
 class Remains {
  public:
-  Remains(const Storages& storages, int64_t first_round, int latest_backward)
+  Remains(const Storages& storages, int64_t first_serial, int64_t first_round, int latest_backward)
       : backward(latest_backward) {
     storages.for_each([&](const StorageRecord& record) {
-      const auto weight = record.trained.lock();
-      if (weight && record.found_in >= first_round && weight->grad().has_storage()) {
-        gradients_.push_back(weight->grad().storage().getWeakStorageImpl());
-      }
+      const bool ours = record.serial >= first_serial || record.written_in >= first_round;
+      if (ours && record.why == Reason::kGradient) gradients_.push_back(record.weak);
     });
     std::ranges::sort(gradients_, {}, address);
   }

@@ -77,7 +77,8 @@ void Engine::close(Block& block, bool failed) {
   following = nullptr;
   journal.close(block);
   if (block.wants_remains && journal.backward_ran) {
-    block.remains = std::make_shared<Remains>(storages, block.first_round, latest_backward_);
+    block.remains = std::make_shared<Remains>(storages, block.first_serial, block.first_round,
+                                              latest_backward_);
   }
   if (pool.accounts.all().size() == 1 && handles.any()) {
     watch.leave(journal.backward_ran || failed, !failed);

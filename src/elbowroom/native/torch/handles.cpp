@@ -68,7 +68,8 @@ void Handles::move(TensorValue& from, TensorValue& to) {
 }
 
 bool Handles::let_go(TensorValue& value) {
-  c10::SmallVector<std::pair<const Handle*, WeakTensor>, 4> taken;
+  using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  c10::SmallVector<std::pair<const Handle*, Weak>, 4> taken;
   c10::SmallVector<at::Tensor, 4> tensors;
   for (Handle* next = value.first_handle; next;) {
     Handle& handle = *std::exchange(next, next->next_);
@@ -79,7 +80,7 @@ bool Handles::let_go(TensorValue& value) {
       continue;
     }
     handle.layout.assign(tensor);
-    taken.emplace_back(&handle, WeakTensor(handle.tensor.getIntrusivePtr()));
+    taken.emplace_back(&handle, Weak(handle.tensor.getIntrusivePtr()));
     tensors.push_back(std::move(handle.tensor));
   }
   tensors.clear();

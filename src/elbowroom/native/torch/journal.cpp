@@ -87,7 +87,6 @@ void Journal::meet(StorageRecord& record, const at::Tensor& tensor) {
   if (!is_python_parameter(*base.unsafeGetTensorImpl()) && (record.serial || !trains)) return;
   record.weight = true;
   record.found_in = round_;
-  if (trains) record.trained = WeakTensor(base.getIntrusivePtr());
   const at::Tensor& gradient = trains ? base.unsafeGetTensorImpl()->grad() : at::Tensor();
   const bool has_gradient = gradient.defined() && is_dense(*gradient.unsafeGetTensorImpl());
   const StorageRecord* other =

@@ -270,6 +270,7 @@ class Operation {
     if (std::exchange(record.written_by, this) == this) return nullptr;
     Effects::Write& write = effects_.written.emplace_back();
     write.storage = record.lock();
+    record.written_in = engine_.journal.round();
     if (marked_ || recipe_) write.before = Ref<TensorValue>(&record.value());
     engine_.watch.before_write(record, why);
     return &write;

@@ -15,8 +15,6 @@ namespace elbowroom {
 class Handle;
 struct StorageRecord;
 
-using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-
 // What a mask holds besides zero.
 struct Mask {
   c10::ScalarType dtype = c10::ScalarType::Undefined;
@@ -69,7 +67,6 @@ struct StorageRecord {
   bool has_own_flag() const;
 
   c10::weak_intrusive_ptr<c10::StorageImpl> weak;
-  WeakTensor trained{at::Tensor().getIntrusivePtr()};  // the weight on it, if that gets gradients
   Ref<TensorValue> current;
   const void* address;
   Bytes nbytes;
@@ -89,8 +86,9 @@ struct StorageRecord {
   bool is_setter = false;            // it is in the table of who set each flag
   const void* written_by = nullptr;  // the running operator
   int place = 0;
-  int64_t used_in = -1;   // the last step in which it was guarded or exposed
-  int64_t found_in = -1;  // the last one that counted it among the weights
+  int64_t used_in = -1;     // the last step in which it was guarded or exposed
+  int64_t found_in = -1;    // the last one that counted it among the weights
+  int64_t written_in = -1;  // the journal's round in which an operator last wrote to it
   Digest digest;
   Label label;
 };
