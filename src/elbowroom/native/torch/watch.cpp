@@ -233,7 +233,7 @@ void Watch::copy_if_rewritable(StorageRecord& record) {
   const Bytes most = record.parameter || record.saved ? kMostOfAWeightToCopy : kMostToRead;
   if (!has_readers(record) || record.current->recipe || record.nbytes > most) return;
   const Ref<TensorValue> value = record.current;
-  look(record, record.doubted);
+  if (value->held) look(record, record.doubted);  // it may have gone to make room for another
   if (!value->held || isolate(*value)) return;
   const Scoped locked(value->locks, value->locks + 1);
   if (!pool_.make_room(record.nbytes, false) || !value->held) return;
