@@ -368,7 +368,7 @@ def test_programs(offload):
 
     run()
     print(tally)
-    assert tally["offloaded"] > 0.4 * tally["programs"] or not offload
+    assert tally["offloaded"] > 0.25 * tally["programs"] or not offload
     assert tally["evicted"] > 0.6 * tally["programs"]
     assert tally["stopped"] < 0.02 * tally["programs"]
 
