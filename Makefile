@@ -5,7 +5,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 # JAX and Paddle change the process that imports them, a leak test scans the whole heap, and a
-# batch search is judged by the resident size.
+# batch search, which does too, is judged by the resident size.
 APART := $(patsubst %/,%,$(sort $(dir $(wildcard tests/apart/*/test_*.py))))
 LONGEST := tests tests/apart/jax_budgets tests/apart/leaks
 SUITES := $(LONGEST) $(filter-out $(LONGEST),$(APART))
