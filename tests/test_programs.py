@@ -113,7 +113,7 @@ def shuffle_old_view(world, a, b):
 
 
 def step_optimizer(world, a, b):
-    world.spare.grad = a.detach().float().contiguous()
+    world.spare.grad = a.detach().float().contiguous().clone()
     world.optimizer.step()
     return (a + world.spare).sin()
 

@@ -8,9 +8,12 @@ one call into C, during which no other thread runs.
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, compress, filterfalse, starmap, tee
+from operator import is_not
 from typing import Any
 
 _FROZEN_AT_START = 5000  # Python 3.12 starts with a few hundred objects frozen
@@ -34,10 +37,21 @@ def thawed() -> Iterator[None]:
             gc.freeze()
 
 
+def untouchable() -> object:
+    """Before Python 3.12.5 this module lists freed objects as its own, and asking frees them again.
+
+    The collector then loops for ever.
+    """
+    return sys.modules.get("_asyncio")
+
+
 def from_heap(choose: Callable[[list[object]], Iterator[Any]]) -> list[Any]:
     """`choose` gets the list before it is filled. It must return an iterator that is all in C."""
     tracked: list[object] = []
-    fill: Iterator[Any] = filter(None, map(tracked.extend, starmap(gc.get_objects, [()])))
+    safe: Any = partial(filter, partial(is_not, untouchable()))
+    fill: Iterator[Any] = filter(
+        None, map(tracked.extend, map(safe, starmap(gc.get_objects, [()])))
+    )
     drop: Iterator[Any] = filter(None, map(list.clear, [tracked]))
     chosen = list(chain(fill, choose(tracked), drop))
     try:

@@ -15,7 +15,7 @@ from operator import is_not, not_
 from types import CellType, CodeType, FunctionType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
-from elbowroom.core.objects import from_heap
+from elbowroom.core.objects import from_heap, untouchable
 from elbowroom.devices.adapters import derives
 from elbowroom.leaks.names import class_dict, module_of, type_name
 from elbowroom.leaks.roots import Roots
@@ -43,7 +43,7 @@ class Heap:
         first: dict[int, object] = dict.fromkeys(map(id, tracked))
         more: dict[int, list[object]] = defaultdict(list)
         ours = {id(part) for one in (self, roots, scan, *scan.adapters) for part in _parts(one)}
-        ours.update(map(id, (*roots.variables, *roots.extra)))
+        ours.update(map(id, (*roots.variables, *roots.extra, untouchable())))
         tracked = list(compress(tracked, map(not_, map(ours.__contains__, first))))
         first |= dict.fromkeys(ours)
         self._first, self._more, self._all = first, more, tracked

@@ -267,3 +267,22 @@ def test_object_arrays_and_tensor_hooks():
         "boxes.flat[1]",
         f"leaf._backward_hooks[{handle.id}].args[0]",
     }
+
+
+def test_scans_after_asyncio_leave_the_collector_whole(python):
+    """On Python 3.12.0 to 3.12.4, this would never end."""
+    python(
+        """
+        import asyncio, gc
+        import elbowroom as er
+        from elbowroom.core.objects import untracked
+
+        async def main():
+            await asyncio.gather(*[asyncio.sleep(0.001) for _ in range(4)])
+
+        for _ in range(3):
+            asyncio.run(main())
+            assert "main" in str(er.holders(main))
+            untracked(bytes), gc.collect()
+        """
+    )
