@@ -29,7 +29,8 @@ class Search {
  private:
   // Returns whether to stop.
   int meet(PyObject* thing) {
-    if (!steps_left_ || !--steps_left_) return 1;
+    if (!steps_left_) return 1;
+    --steps_left_;
     if (!thing || PyUnicode_Check(thing) || PyType_Check(thing) || PyModule_Check(thing) ||
         PyCode_Check(thing) || PyFrame_Check(thing) || thing == Py_None ||
         (PyDict_Check(thing) && !PyDict_GET_SIZE(thing))) {
