@@ -361,6 +361,7 @@ def test_programs(offload):
         except er.CannotRecompute:
             assert UNSEEN_WRITES & {name for name, *_ in program}
             tally["stopped"] += OLD_VIEWS.isdisjoint(name for name, *_ in program)
+            tally["evicted"] += 1
             return
         assert [part for part in plain if ours[part] != plain[part]] == []
         tally["evicted"] += report.evictions > 0
@@ -373,9 +374,10 @@ def test_programs(offload):
     assert tally["stopped"] < 0.02 * tally["programs"]
 
 
-def test_programs_on_warmed_budgets(offload):
+def test_programs_on_warmed_budgets(offload, request):
     """A budget learns one program, and is then given that program with a few changes."""
-    count = max(int(os.environ.get("PROGRAMS", 0)) // 4, 80) // (2 if offload else 1)
+    least = 500 if request.node.get_closest_marker("long") else 80  # few plans use a slow tier
+    count = max(int(os.environ.get("PROGRAMS", 0)) // 4, least) // (2 if offload else 1)
     counted = "programs", "planned", "evicted", "offloaded", "changed", "refused", "stopped"
     tally = dict.fromkeys(counted, 0)
 
