@@ -74,7 +74,7 @@ def test_a_fork_in_a_block_leaves_both_processes_working():
     assert printed.split() == ["0", "True", "True"]
 
 
-def test_a_forked_child_gets_an_evicted_value_and_an_error_for_an_offloaded_one(folder):
+def test_a_forked_child_gets_the_value_or_an_error_that_names_the_fork(folder):
     printed = run(f"""
         from elbowroom.torch.offload import disk
         from support import RAW_ROOM, raw_tower
@@ -97,10 +97,16 @@ def test_a_forked_child_gets_an_evicted_value_and_an_error_for_an_offloaded_one(
                 node = node.next_functions[-2:][0][0] if node.next_functions else None
             return total
 
+        torch.set_num_threads(2)
+        with fit:
+            loss = model()
+            in_child(lambda: saved(loss))
+        del loss
+        torch.set_num_threads(1)
         expected = saved(model())
         with fit:
             loss = model()
-            in_child(lambda: saved(loss) == expected)
+            in_child(lambda: "exact" * (saved(loss) == expected))
         print(fit.report.evictions > 0, flush=True)
 
         with er.budget(extra=RAW_ROOM, offload={str(folder)!r}):
@@ -109,7 +115,7 @@ def test_a_forked_child_gets_an_evicted_value_and_an_error_for_an_offloaded_one(
             unserved = disk.Transfer(torch.ones(1).untyped_storage(), 0, writes=False)
             in_child(lambda: "forked" in unserved.wait())
     """)
-    assert printed.split() == ["True"] * 4
+    assert printed.split() == ["True", "exact", "True", "True", "True"]
 
 
 def test_graphs_outlive_their_budget_their_thread_and_the_interpreter():

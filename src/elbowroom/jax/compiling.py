@@ -59,16 +59,19 @@ class Compiler:
             own = jitted.trace(*args, **kwargs)
             return Stages(jitted, own.jaxpr, own.lower())
 
-        def build(version: Version | None, number: int) -> Trial:
+        def build(version: Version | None, number: int, limited: bool = False) -> Trial:
             show(number)
-            if version is None and not ceiling.limits_host:
-                stages = plain
+            if version is None:
+                stages = staged(None, False, True) if limited else plain
             else:
-                on_host = ceiling.on_host and version is not None
-                stages = staged(version, on_host, ceiling.limits_host)
-            with profiling(profiling.value or number > 1):  # a watch counts a search as one
+                stages = staged(version, ceiling.on_host, ceiling.limits_host)
+            with profiling(profiling.value or number > 1 or limited):  # a watch counts one
                 compiled = stages.lowered.compile()
             reading = ceiling.read(compiled.memory_analysis())
+            # The plain executable serves as it is, if there is room for all that it leaves out.
+            is_close = reading.fits and reading.allowed < 2 * reading.own
+            if stages is plain and ceiling.limits_host and is_close:
+                return build(None, number, limited=True)
             return Trial(version or program.plain, stages, compiled, reading)
 
         with marker.ours(True), _progress(traced.fun_name) as show:

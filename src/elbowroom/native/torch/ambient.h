@@ -16,6 +16,8 @@ class Ambient {
   // Reads the state now. A kernel that calls no library obeys fewer settings.
   Ambient(c10::DeviceType device, bool library);
 
+  bool uses_threads() const { return device_ == c10::kCPU && threads_ > 1; }
+
   // Puts a state in force until the end of a scope, with operators going straight to kernels.
   class InForce;
 

@@ -4,6 +4,8 @@
 // things drive it: the recorder (each operator), the allocator's hook, and autograd's handles.
 #pragma once
 
+#include <unistd.h>
+
 #include <exception>
 #include <memory>
 
@@ -124,6 +126,7 @@ class Engine final : public Backend, public std::enable_shared_from_this<Engine>
   EngineMutex late_mutex_;
   std::vector<std::unique_ptr<Handle>> late_;
   bool in_backward_ = false, keeps_graph_ = false, has_graph_ = false;
+  pid_t process_ = getpid();
   int latest_backward_ = -1;
   int64_t cut_at_ = 0, steps_ = 0;
 };

@@ -119,11 +119,17 @@ void Engine::keep_copy(Value& value) {
 }
 
 void Engine::replay(Recipe& recipe) {
+  auto& call = static_cast<CallRecipe&>(recipe);
+  if (call.ambient.uses_threads() && getpid() != process_) {  // on fewer, it may round otherwise
+    cannot_recompute(
+        "an evicted tensor cannot be recomputed in a forked child: it was made on several threads, "
+        "and OpenMP's do not survive a fork. Use it in the process that made it.");
+  }
   storages.tidy();
   {
     const Streams::OnMain stream(streams);
     const Scoped evicting(may_evict, true);
-    static_cast<CallRecipe&>(recipe).run(device, storages, watch);
+    call.run(device, storages, watch);
   }
   journal.replayed(recipe.place, recipe.cost);
 }
