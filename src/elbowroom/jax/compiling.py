@@ -59,20 +59,23 @@ class Compiler:
             own = jitted.trace(*args, **kwargs)
             return Stages(jitted, own.jaxpr, own.lower())
 
-        def build(version: Version | None, number: int, limited: bool = False) -> Trial:
-            show(number)
-            if version is None:
-                stages = staged(None, False, True) if limited else plain
-            else:
-                stages = staged(version, ceiling.on_host, ceiling.limits_host)
-            with profiling(profiling.value or number > 1 or limited):  # a watch counts one
+        def compiled_as(version: Version | None, stages: Stages, is_another: bool) -> Trial:
+            with profiling(profiling.value or is_another):  # a watch counts a search as one
                 compiled = stages.lowered.compile()
             reading = ceiling.read(compiled.memory_analysis())
-            # The plain executable serves as it is, if there is room for all that it leaves out.
-            is_close = reading.fits and reading.allowed < 2 * reading.own
-            if stages is plain and ceiling.limits_host and is_close:
-                return build(None, number, limited=True)
             return Trial(version or program.plain, stages, compiled, reading)
+
+        def build(version: Version | None, number: int) -> Trial:
+            show(number)
+            if version is not None:
+                stages = staged(version, ceiling.on_host, ceiling.limits_host)
+                return compiled_as(version, stages, number > 1)
+            trial = compiled_as(None, plain, number > 1)
+            # The plain executable serves as it is, if there is room for all that it leaves out.
+            is_close = trial.reading.fits and trial.reading.allowed < 2 * trial.reading.own
+            if ceiling.limits_host and is_close:
+                return compiled_as(None, staged(None, False, True), True)
+            return trial
 
         with marker.ours(True), _progress(traced.fun_name) as show:
             plain = staged(None, False)
