@@ -118,12 +118,21 @@ def fsdp_options():
 
 
 def compiled():
-    """DDP and FSDP2 around compiled blocks."""
+    """DDP and FSDP2 around compiled blocks, and DDP on either side of a whole compiled model."""
 
     def replicated(net, calls):
         net.blocks = nn.ModuleList(map(torch.compile, net.blocks))
         model = DistributedDataParallel(net, find_unused_parameters=True)
         return model, model.no_sync
+
+    def around(net, calls):
+        model = DistributedDataParallel(torch.compile(net), find_unused_parameters=True)
+        return model, model.no_sync
+
+    def inside(net, calls):
+        dist._DEFAULT_FIRST_BUCKET_BYTES = 1 << 10
+        model = DistributedDataParallel(net, find_unused_parameters=True, bucket_cap_mb=0.01)
+        return torch.compile(model), model.no_sync  # Dynamo cuts the graph at each bucket
 
     def sharded(reshards, net, calls):
         net.blocks = nn.ModuleList(map(torch.compile, net.blocks))
@@ -132,6 +141,9 @@ def compiled():
         return fully_shard(net), nullcontext
 
     compare(replicated, shares=(0.5, 0.7))
+    # One fused kernel of backward needs most of the peak.
+    compare(around, shares=(0.9, 0.95))
+    compare(inside, shares=(0.9, 0.95))
     compare(partial(sharded, False), shares=(0.5, 0.7))
     # Most kernels read a weight, and their results are kept once that is freed.
     compare(partial(sharded, True), shares=(0.8, 0.9))

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -355,7 +356,15 @@ def test_other_settings_of_inductor(options):
     def build():
         return Tower(torch.compile(Joined(), options=options), depth=3)
 
-    check_storm(build)
+    notes = " ".join(check_storm(build).notes)
+    assert ("C++ wrapper" in notes or "cpp_wrapper" in notes) == ("cpp_wrapper" in options)
+
+
+@long
+def test_the_example(python):
+    done = python((Path(__file__).parents[1] / "examples" / "compiled.py").read_text())
+    assert "identical" in done.stdout.lower()
+    assert "evictions" in done.stdout
 
 
 @long

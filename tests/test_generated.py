@@ -105,6 +105,14 @@ def test_so_is_a_cpp_kernel():
     assert only_kernel(source) == Kernel(["in_out", "in", "out", ""], repeats=True)
 
 
+def test_a_kernel_is_priced_by_what_it_computes():
+    copy, tanh, dropout = [
+        only_kernel(cpp(body)).seconds_per_element
+        for body in ("", "auto tmp1 = tmp0.tanh();", "r[0] = normalized_rand_cpu(tmp0, offset[0]);")
+    ]
+    assert 0 == copy < tanh < dropout
+
+
 def test_templates_split_scans_and_the_users_kernels_are_not_recognised():
     others = triton("triton_spl_fused_cumsum_3") + cpp("}\nvoid micro_gemm(float* C) {")
     assert list(Module(module(KERNELS + others)).kernels) == [

@@ -91,9 +91,8 @@ def _twin(engine: Any, call: FunctionType, source: str, trains: bool) -> Any:
     module, names = generated.Module(source), dict(call.__globals__)
     for name, kernel in module.kernels.items():
         plain = getattr(names[name], "run", names[name])
-        names[name] = engine.Kernel(
-            plain, "".join(map(_ROLES.__getitem__, kernel.uses)), kernel.repeats
-        )
+        roles = "".join(map(_ROLES.__getitem__, kernel.uses))
+        names[name] = engine.Kernel(plain, roles, kernel.repeats, kernel.seconds_per_element)
     wrappers = dict.fromkeys(_ALLOCATORS * trains, _allocate) | {"reinterpret_tensor": _reinterpret}
     for name in wrappers.keys() & names.keys():  # a module has only those that it uses
         names[name] = partial(wrappers[name], engine, names[name])

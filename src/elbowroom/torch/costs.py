@@ -31,3 +31,16 @@ SECONDS_PER_ELEMENT = {
     for name in group.split()
 }
 """On a CPU, beyond moving the element. Measured on one core of a Xeon with AVX-512."""
+
+GENERATED_SECONDS_PER_ELEMENT = {
+    "normalized_rand_cpu": 25e-9,
+    "randn_cpu": 40e-9,
+    "randint64_cpu": 25e-9,
+    "tanh": 3e-9,
+    "erf": 1e-9,
+    "sin": 1e-9,
+    "cos": 1e-9,
+    "log": 1e-9,
+    "exp": 0.5e-9,
+}
+"""The same for what Inductor's C++ calls. Its random numbers are drawn with no vectors."""

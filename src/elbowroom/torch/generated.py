@@ -11,6 +11,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from elbowroom.torch.costs import GENERATED_SECONDS_PER_ELEMENT
+
 BLANK, STAND_IN = "_elbowroom_blank", "_elbowroom_stand_in"
 """The functions that the rewritten code calls."""
 
@@ -37,6 +39,7 @@ class Kernel(NamedTuple):
     uses: list[str]
     """For each argument "in", "out" or "in_out", or "" if it is no pointer."""
     repeats: bool
+    seconds_per_element: float = 0
 
 
 class Module:
@@ -126,7 +129,13 @@ def _kernels(tree: ast.Module) -> Iterator[tuple[str, Kernel]]:
                 uses = [
                     (m[1] if (m := _POINTER.search(one)) else "") for one in found[0].split(",")
                 ]
-                yield name, Kernel(uses, not _RACES.search(name + source))
+                yield name, Kernel(uses, not _RACES.search(name + source), _price(source))
+
+
+def _price(source: str) -> float:
+    """A loop's body is written out again for its last elements, so a function counts once."""
+    called = set(re.findall(r"\b(\w+)\(", source))
+    return sum([price for name, price in GENERATED_SECONDS_PER_ELEMENT.items() if name in called])
 
 
 def _statements(body: list[ast.stmt]) -> Iterator[tuple[list[ast.stmt], ast.stmt]]:

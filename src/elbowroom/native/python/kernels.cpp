@@ -15,8 +15,11 @@ py::object python_tensor(const at::Tensor& tensor) {
 class Kernel {
  public:
   // `roles` has a letter for each argument: 'r' is only read, 'w' is written, and '-' is no tensor.
-  Kernel(py::function plain, std::string roles, bool repeats)
-      : plain_(std::move(plain)), roles_(std::move(roles)), repeats_(repeats) {}
+  Kernel(py::function plain, std::string roles, bool repeats, double seconds_per_element)
+      : plain_(std::move(plain)),
+        roles_(std::move(roles)),
+        repeats_(repeats),
+        seconds_per_element_(seconds_per_element) {}
 
   void operator()(const py::args& args, const py::kwargs& kwargs) const {
     std::vector<at::Tensor> reads, writes;
@@ -31,6 +34,7 @@ class Kernel {
       others.append(role == '-' ? py::object(args[index]) : py::none());
     }
     auto kernel = c10::make_intrusive<Launch>();
+    kernel->seconds_per_element = seconds_per_element_;
     kernel->run = [held = Held(py::make_tuple(plain_, others, kwargs)), roles = roles_](
                       at::TensorList read, at::TensorList written) {
       const py::gil_scoped_acquire gil;
@@ -50,6 +54,7 @@ class Kernel {
   py::function plain_;
   std::string roles_;
   bool repeats_;
+  double seconds_per_element_;
 };
 
 py::object stand_in(const py::object& given) {
@@ -65,7 +70,7 @@ py::object stand_in(const py::object& given) {
 
 void bind_kernels(py::module_& module) {
   py::class_<Kernel>(module, "Kernel", py::module_local())
-      .def(py::init<py::function, std::string, bool>())
+      .def(py::init<py::function, std::string, bool, double>())
       .def("__call__", &Kernel::operator())
       .def("run", &Kernel::operator());
   module.def("is_heard", &is_heard);

@@ -1,5 +1,7 @@
 #include "torch/calls.h"
 
+#include "torch/kernels.h"
+
 namespace elbowroom {
 namespace {
 
@@ -55,8 +57,12 @@ bool Call::draws() const {
          value(traits.dropout).toDouble() != 0;
 }
 
-Cost::Cost(const Call& call) : traits_(call.traits), draws_(call.draws()) {
+Cost::Cost(const Call& call)
+    : traits_(call.traits),
+      seconds_per_element_(traits_.seconds_per_element),
+      draws_(call.draws()) {
   if (!call.dense || traits_.reads_shape || traits_.blanks) return;
+  if (traits_.launches) seconds_per_element_ = launch_of(call.value(0)).seconds_per_element;
   for (const Argument& argument : call.tensors) {
     read_ += extent(argument.impl());
     most_elements_ = std::max(most_elements_, argument.impl().numel());
@@ -104,7 +110,7 @@ double Cost::seconds(const Speeds& speeds, bool on_cpu) const {
   double seconds = speeds.moving((traits_.gathers ? written_ : read_) + written_);
   if (flops > 0) seconds += flops / (narrow_ ? speeds.half_flops : speeds.flops);
   if (draws_) seconds += results / speeds.draws_per_second;
-  if (on_cpu) seconds += static_cast<double>(most_elements_) * traits_.seconds_per_element;
+  if (on_cpu) seconds += static_cast<double>(most_elements_) * seconds_per_element_;
   return seconds;
 }
 

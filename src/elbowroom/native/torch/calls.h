@@ -77,7 +77,7 @@ class Cost {
   const Traits& traits_;
   Bytes read_ = 0, written_ = 0;
   int64_t most_elements_ = 0, first_elements_ = -1;
-  double flops_ = 0, flops_per_result_ = 0;
+  double flops_ = 0, flops_per_result_ = 0, seconds_per_element_;
   bool draws_, narrow_ = false;
 };
 

@@ -11,8 +11,7 @@ namespace {
 
 void run_launch(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
   const std::vector<c10::IValue> given = torch::jit::pop(*stack, 3);
-  static_cast<Launch&>(*given[0].toCapsule())
-      .run(given[1].toTensorVector(), given[2].toTensorVector());
+  launch_of(given[0]).run(given[1].toTensorVector(), given[2].toTensorVector());
 }
 
 void run_blank(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) { stack->pop_back(); }

@@ -11,7 +11,12 @@ namespace elbowroom {
 // One launch, but for its tensors.
 struct Launch final : torch::CustomClassHolder {
   std::function<void(at::TensorList reads, at::TensorList writes)> run;
+  double seconds_per_element = 0;  // on a CPU, beyond moving it
 };
+
+inline Launch& launch_of(const c10::IValue& capsule) {
+  return static_cast<Launch&>(*capsule.toCapsule());
+}
 
 // Must come before the operators are intercepted.
 void define_kernels();

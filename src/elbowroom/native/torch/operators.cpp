@@ -227,6 +227,7 @@ Traits::Traits(const c10::OperatorHandle& handle) : op(handle), name(base_name(h
   const auto rule = rules.find(overload.empty() ? name : name + "." + overload);
   if (rule != rules.end()) rows = rule->second;
   blanks = compiled && fills;
+  launches = compiled && !fills;
   if (compiled) name = "compiled code";
 }
 

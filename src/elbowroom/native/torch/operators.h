@@ -63,6 +63,7 @@ struct Traits {
   bool reads_shape = false;  // of its first argument, and not the data
   bool fills = false;        // its first argument, without reading it
   bool blanks = false;       // and leaves it undefined
+  bool launches = false;     // a compiled kernel, which is its first argument
   bool makes_masks = false, scales = false, draws_masks = false;
   bool backward = false, gathers = false;
   Arithmetic arithmetic = kNone;
