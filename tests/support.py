@@ -1,6 +1,7 @@
 """Small models, and the comparison of a step under a budget with the plain step."""
 
 import gc
+import re
 import warnings
 from contextlib import contextmanager, nullcontext
 
@@ -200,3 +201,17 @@ def collector_off():
 def live_storage_bytes():
     """On a CPU, of all that has ever been allocated in a block."""
     return torch.cuda.memory_allocated() if device_type() == "cuda" else native().counted_bytes()
+
+
+def refusal(fit, step):
+    with pytest.raises(er.BudgetExceeded) as caught, fit:
+        step()
+    return caught.value.with_traceback(None)
+
+
+def suggestion(error, word):
+    """The code of the change that has this word in it, and the bytes that it is said to save."""
+    changes = re.findall(r"^(?:Try| or): (.*)  # (?:saves about (\S+ \S+))?", str(error), re.M)
+    found = [(code, er.parse_size(size or 0)) for code, size in changes if word in code]
+    assert found, error
+    return found[0]

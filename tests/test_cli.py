@@ -179,10 +179,21 @@ def test_the_report_is_written_when_the_script_is_refused(python, tmp_path):
     assert {one.line.rpartition("/")[2] for one in report.picture.pinned} == {"program.py:4"}
 
 
+def test_a_jax_program_is_told_at_once_that_nothing_is_managed(python):
+    source = """
+        import sys, jax
+        print("after the import", file=sys.stderr)
+    """
+    first, second, *_ = python(source, command=RUN).stderr.split("\n")
+    assert "manages nothing in JAX" in first
+    assert second == "after the import"
+
+
 def test_an_impossible_budget_is_one_message(python):
     source = "import torch\nprint(torch.ones(2, requires_grad=True).exp())"
     done = python(source, command=(*RUN, "--budget", "1MB"), code=1, CUDA_VISIBLE_DEVICES="")
     assert done.stderr.startswith("elbowroom: CPU out of memory.")
+    assert "\nTry: elbowroom run --budget=" in done.stderr
     assert ("Traceback" in done.stderr, done.stdout) == (False, "")
 
 

@@ -56,9 +56,9 @@ def test_results_of_custom_operators_are_offloaded_beside_what_is_recomputed(fol
 
 
 def test_without_offload_a_refusal_says_when_offloading_would_help():
-    with pytest.raises(er.BudgetExceeded, match=r"Offloading would help: .* as offload"):
+    with pytest.raises(er.BudgetExceeded, match=r"Try: .*offload=.* cannot be recomputed"):
         train(raw_tower(), fit := er.budget(extra=RAW_ROOM))
-    assert "Offloading would help" in fit.report.refusal
+    assert "offload=" in fit.report.refusal
     held = []
     for model, room in ((raw_tower(lambda h: held.append(h) or h), RAW_ROOM), (Tower(), 1 << 18)):
         with pytest.raises(er.BudgetExceeded) as caught:
@@ -71,7 +71,7 @@ def test_a_graph_is_whole_after_a_refusal_has_looked_at_it():
         with scope:
             loss = model()
             if isinstance(scope, er.Budget):
-                with pytest.raises(er.BudgetExceeded, match="Offloading would help"):
+                with pytest.raises(er.BudgetExceeded, match="offload="):
                     torch.empty(20 * ACTIVATION, dtype=torch.uint8)
             loss.backward()
 

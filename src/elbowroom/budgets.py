@@ -11,11 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, ParamSpec, Self, TypeVar
 
+from elbowroom.core.calls import Call
 from elbowroom.core.errors import BadType, BadValue, MissingFramework
 from elbowroom.core.frameworks import disabled, require_torch
 from elbowroom.core.scopes import decorate
 from elbowroom.core.settings import Settings
 from elbowroom.core.sizes import Size, parse_limit, parse_size
+from elbowroom.core.tracebacks import our_frames_hidden
 from elbowroom.report.record import Report
 
 if TYPE_CHECKING:
@@ -62,7 +64,8 @@ class Budget:
         self._settings.detail = detail
 
     def __enter__(self) -> Self:
-        open_block(self._settings, id(self), partial(setattr, self, "report"))
+        with our_frames_hidden:
+            open_block(self._settings, id(self), partial(setattr, self, "report"))
         return self
 
     if TYPE_CHECKING:
@@ -102,9 +105,14 @@ class Budget:
 
             managed.manage_all(self._settings)
 
+    def _made_by(self, opening: str) -> Self:
+        """Advice shows its changes as calls that begin like this."""
+        self._settings.call = self._settings.call and self._settings.call.by(opening)
+        return self
+
     def _for_inference(self) -> Budget | None:
         """The same limit with a report of its own. `extra` is for a training step alone."""
-        settings = replace(self._settings, detail=False)
+        settings = replace(self._settings, detail=False, trains=False)
         return Budget(settings) if settings.extra is None else None
 
     def __repr__(self) -> str:
@@ -171,9 +179,23 @@ def budget(
     if sys.modules.get("torch") is not None and not disabled():
         with suppress(MissingFramework):
             _watch_optimizers()  # the first block may be in the closure of a step
+    sizes = {"limit": limit, "extra": extra, "min_size": min_size, "offload_limit": offload_limit}
+    settings.call = _call(settings, sizes)
     fit = Budget(settings)
     fit.detail = detail
     return fit
+
+
+def _call(settings: Settings, sizes: dict[str, Size | None]) -> Call:
+    """Sizes stay as the user wrote them."""
+    shown: dict[str, str | int | bool] = {}
+    for name, size in sizes.items():
+        if size is not None:
+            shown[name] = size if isinstance(size, str) else parse_size(size)
+    for name, place in {"device": settings.device, "offload": settings.offload}.items():
+        if place is not None:
+            shown[name] = str(place)
+    return Call(shown if settings.exact else shown | {"exact": False})
 
 
 def _place(offload: object) -> Literal["host"] | Path:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from elbowroom.budgets import Budget
 from elbowroom.core.errors import BadType, BadValue
 from elbowroom.core.frameworks import require_torch, suspended
+from elbowroom.core.tracebacks import our_frames_hidden
 from elbowroom.report.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def verify(step: Callable[[], object], model: Module, fit: Budget) -> Verdict:
             returned = step()
         return digests(model, optimizers, returned)
 
-    with snapshot() as start, register_optimizer_step_pre_hook(note):
+    with our_frames_hidden, snapshot() as start, register_optimizer_step_pre_hook(note):
         optimizers = optimizers_of(model, start.optimizers)
         plain, again, ours = run(suspended(True)), run(suspended(True)), run(fit)
 

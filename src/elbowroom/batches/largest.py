@@ -11,6 +11,7 @@ from elbowroom.core.errors import BadType, BadValue
 from elbowroom.core.frameworks import disabled, require_torch
 from elbowroom.core.guards import profiling
 from elbowroom.core.settings import Settings
+from elbowroom.core.tracebacks import our_frames_hidden
 
 
 def largest_batch(
@@ -64,5 +65,6 @@ def largest_batch(
     finally:
         trials.clean()
     if not found:
-        raise trials.refusal()
+        with our_frames_hidden:
+            raise trials.refusal()
     return found

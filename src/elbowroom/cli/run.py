@@ -16,13 +16,19 @@ from pathlib import Path
 from types import ModuleType
 
 from elbowroom.budgets import Budget, budget
-from elbowroom.core.errors import BadValue, BudgetExceeded, Error
+from elbowroom.core.calls import COMMAND
+from elbowroom.core.errors import BadValue, BudgetExceeded, Error, MissingFramework
 from elbowroom.core.frameworks import disabled, require_torch
 from elbowroom.core.imports import once_imported
+from elbowroom.core.tracebacks import hide_our_frames
 from elbowroom.devices import malloc
 from elbowroom.report import files
 
 _PRELOAD_BEFORE = "_ELBOWROOM_PRELOAD_BEFORE"
+_ONLY_TORCH = (
+    "elbowroom run manages nothing in JAX: put er.jax.value_and_grad(loss, limit=SIZE) in place of "
+    "jax.value_and_grad."
+)
 
 
 @dataclass
@@ -37,7 +43,11 @@ class Program:
         process = os.getpid()
         try:
             # Scripts set CUDA_VISIBLE_DEVICES and thread counts before they import torch.
-            with once_imported("torch", self._start), _torch_on_main_thread():
+            with (
+                once_imported("torch", self._start),
+                once_imported("jax", _say_jax_is_unmanaged),
+                _torch_on_main_thread(),
+            ):
                 if self.module is not None and not _exists(self.module):
                     _say(f"elbowroom: cannot find the module {self.module!r}.")
                     return 2
@@ -107,6 +117,11 @@ class Program:
             _say(f"elbowroom: the report is in {self.report}")
 
 
+def _say_jax_is_unmanaged() -> None:
+    if not disabled():
+        _say(f"elbowroom: this program imports JAX. {_ONLY_TORCH}")
+
+
 class _MainThreadFirst:
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         thread = threading.current_thread()
@@ -135,6 +150,7 @@ def prepare(options: Namespace, args: list[str]) -> Program:
     place, most = options.offload, options.offload_limit
     detail, exact = report is not None, not options.inexact
     fit = budget(size, offload=place, offload_limit=most, detail=detail, exact=exact)
+    fit._made_by(COMMAND)
     path = None if script is None else Path(script).absolute()
     if path and not (path.is_file() or (path / "__main__.py").is_file()):
         if (size or most) and re.fullmatch("[kmgt]i?b?", path.name, re.IGNORECASE):
@@ -145,6 +161,8 @@ def prepare(options: Namespace, args: list[str]) -> Program:
         raise BadValue(f"cannot find the script {script!r}.")
     target = None if report is None else _report_path(report)
     if not disabled():
+        if "torch" not in sys.modules and not find_spec("torch") and find_spec("jax"):
+            raise MissingFramework(f"PyTorch is not installed. {_ONLY_TORCH}")
         require_torch(load=False)
         _preload_allocator()
     if path and path.is_dir():
@@ -164,6 +182,7 @@ def _report_path(name: str) -> Path:
 
 
 def _show_without_our_frames(error: Exception) -> None:
+    hide_our_frames(error)
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next

@@ -9,6 +9,7 @@ from functools import wraps
 from typing import ParamSpec, TypeVar
 
 from elbowroom.core.errors import BadType
+from elbowroom.core.tracebacks import our_frames_hidden
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -37,7 +38,7 @@ def decorate_anew(
 
     @wraps(function)
     def scoped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        with make():
+        with our_frames_hidden, make():
             return function(*args, **kwargs)
 
     return scoped

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from elbowroom.core.calls import Call
 from elbowroom.core.sizes import Share
 
 
@@ -23,5 +24,8 @@ class Settings:
     offload_limit: int | None = None
     detail: bool = False
     exact: bool = True
+    trains: bool = True
+    """False for a block of inference."""
+    call: Call | None = None
     surprise: int = 0
     """The most that earlier blocks saw appear unannounced."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from numbers import Real
 from reprlib import repr as brief
 from typing import SupportsFloat
@@ -69,6 +71,17 @@ def is_number(value: object) -> bool:
 def format_size(nbytes: int) -> str:
     """`nbytes` as text such as "1.5 GiB", with its sign."""
     return humanize.naturalsize(nbytes, binary=True)
+
+
+def showing_gap(parts: list[int], ceiling: int) -> Callable[[int], str]:
+    """As `format_size`, with the digits to show by how much the sum of `parts` passes `ceiling`."""
+    gap = sum(parts) - ceiling
+    for digits in range(1, 16):
+        show = partial(humanize.naturalsize, binary=True, format=f"%.{digits}f")
+        shown = sum([parse_size(show(max(one, 0))) for one in parts]) - parse_size(show(ceiling))
+        if 2 * abs(shown - gap) <= abs(gap):
+            break
+    return show
 
 
 def format_change(nbytes: int) -> str:

@@ -52,12 +52,7 @@ class BudgetCallback(Callback):
     It serves both `lightning.pytorch` and `pytorch_lightning`, and adds nothing to checkpoints.
 
     Args:
-        limit: As for `er.budget`, or a ready budget.
-        extra: As for `er.budget`.
-        device: As for `er.budget`.
-        min_size: As for `er.budget`.
-        offload: As for `er.budget`.
-        exact: As for `er.budget`.
+        limit: As for `er.budget`, or a ready budget. Each keyword of `er.budget` is taken too.
     """
 
     def __init__(
@@ -68,9 +63,21 @@ class BudgetCallback(Callback):
         device: str | int | torch.device | None = None,
         min_size: Size | None = None,
         offload: str | PathLike[str] | None = None,
+        offload_limit: Size | None = None,
+        detail: bool = False,
         exact: bool = True,
     ) -> None:
-        self.budget = as_budget(limit, extra, device, min_size, offload, exact)
+        self.budget = as_budget(
+            "BudgetCallback(",
+            limit,
+            extra=extra,
+            device=device,
+            min_size=min_size,
+            offload=offload,
+            offload_limit=offload_limit,
+            detail=detail,
+            exact=exact,
+        )
 
     @property
     def report(self) -> Report:

@@ -9,16 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import ref
 
 from elbowroom.budgets import Budget, budget
 from elbowroom.core.errors import BadValue
 from elbowroom.core.sizes import Size
-
-if TYPE_CHECKING:
-    import torch
+from elbowroom.core.tracebacks import our_frames_hidden
 
 Names = tuple[str, ...]
 Scope = Callable[[Any], AbstractContextManager[object]]
@@ -32,21 +29,12 @@ _LATEST = "_elbowroom_steps"
 """The attribute by which an object's wrappers are found, even beneath other people's."""
 
 
-def as_budget(
-    limit: Size | Budget | None,
-    extra: Size | None,
-    device: str | int | torch.device | None,
-    min_size: Size | None,
-    offload: str | PathLike[str] | None,
-    exact: bool,
-) -> Budget:
+def as_budget(opening: str, limit: Size | Budget | None, **others: Any) -> Budget:
+    """`opening` is how the user's call begins, and `others` are the keywords of `budget`."""
     if not isinstance(limit, Budget):
-        return budget(
-            limit, extra=extra, device=device, min_size=min_size, offload=offload, exact=exact
-        )
-    others = {"extra": extra, "device": device, "min_size": min_size, "offload": offload}
-    given = [name for name, value in others.items() if value is not None]
-    if given := given + ["exact"] * (exact is not True):
+        return budget(limit, **others)._made_by(opening)
+    defaults = budget.__kwdefaults__ or {}
+    if given := [name for name, value in others.items() if value is not defaults[name]]:
         raise BadValue(
             f"a ready budget has its own settings: give {' and '.join(given)} to er.budget instead."
         )
@@ -85,7 +73,7 @@ class BudgetedStep:
             self.manage(self.owner())
         if self.fit is None:
             return method(*args, **kwargs)
-        with self.fit, self.scope(self.owner()) if self.scope else nullcontext():
+        with our_frames_hidden, self.fit, self.scope(self.owner()) if self.scope else nullcontext():
             return method(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

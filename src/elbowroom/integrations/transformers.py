@@ -26,6 +26,8 @@ def apply_budget(
     device: str | int | torch.device | None = None,
     min_size: Size | None = None,
     offload: str | PathLike[str] | None = None,
+    offload_limit: Size | None = None,
+    detail: bool = False,
     exact: bool = True,
     keep_checkpointing: bool = False,
 ) -> Budget:
@@ -42,12 +44,7 @@ def apply_budget(
 
     Args:
         trainer: A `Trainer`, or an instance of a subclass such as TRL's.
-        limit: As for `er.budget`, or a ready budget.
-        extra: As for `er.budget`.
-        device: As for `er.budget`.
-        min_size: As for `er.budget`.
-        offload: As for `er.budget`.
-        exact: As for `er.budget`.
+        limit: As for `er.budget`, or a ready budget. Each keyword of `er.budget` is taken too.
         keep_checkpointing: Leave the model's activation checkpointing to run as it is.
     """
     try:
@@ -64,7 +61,17 @@ def apply_budget(
         )
     if not isinstance(keep_checkpointing, bool):
         raise BadType(f"keep_checkpointing is True or False, not {keep_checkpointing!r}.")
-    fit = as_budget(limit, extra, device, min_size, offload, exact)
+    fit = as_budget(
+        "apply_budget(trainer, ",
+        limit,
+        extra=extra,
+        device=device,
+        min_size=min_size,
+        offload=offload,
+        offload_limit=offload_limit,
+        detail=detail,
+        exact=exact,
+    )
     if trainer.args.n_gpu > 1 and not disabled():
         raise BadValue(
             f"this Trainer would use DataParallel on {trainer.args.n_gpu} GPUs, whose threads a "

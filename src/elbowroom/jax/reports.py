@@ -9,7 +9,7 @@ from functools import partial
 from jax.extend import source_info_util
 
 from elbowroom.core.errors import BudgetExceeded
-from elbowroom.core.sizes import format_at_least, format_size
+from elbowroom.core.sizes import format_at_least, showing_gap
 from elbowroom.devices.adapters import shaped
 from elbowroom.jax.ceilings import COMPILES, Ceiling
 from elbowroom.jax.fitting import Trial
@@ -19,9 +19,10 @@ from elbowroom.report.picture import Picture
 from elbowroom.report.places import Place
 from elbowroom.report.reasons import Reason
 from elbowroom.report.record import Report
-from elbowroom.report.refusal import Kept, pinned, refusal, totals
+from elbowroom.report.refusal import Change, Kept, opening, pinned, refusal, totals
 
 _NO_GRADIENT = "it calls no elbowroom.jax.value_and_grad or grad, so nothing in it can be evicted"
+_XLA_BYTES = "temporaries and outputs"
 _NO_CHART = "XLA gives the peak of a compiled step and not its course, so there is no chart."
 
 
@@ -53,28 +54,39 @@ def _picture(kept: list[Kept]) -> Picture:
 def exceeded(trial: Trial, ceiling: Ceiling, name: str) -> BudgetExceeded:
     reading, analysis, device = trial.reading, trial.compiled.memory_analysis(), ceiling.device
     least = max(reading.peak, ceiling.compiler_peak * reading.counts_compiles) + reading.doubt
-    lines = [
-        f"{name} does not fit in {format_size(reading.budget)} ({reading.measure}, {device}).",
-        f"The least budget that fits is {format_at_least(least)}. That has "
-        f"{format_size(analysis.temp_size_in_bytes)} of temporaries and "
-        f"{format_size(analysis.output_size_in_bytes)} of outputs on each device.",
-    ]
+    show = showing_gap([reading.peak], reading.budget)
+    problem = (
+        f"{name} does not fit in {show(reading.budget)} ({reading.measure}, {device}): its "
+        f"smallest plan takes {show(reading.peak)}."
+    )
     if not trial.version.plans:
-        lines.append(f"Note that {_NO_GRADIENT}.")
-    kept = list(_kept(trial.version, Reason.CUT))
-    error = BudgetExceeded(refusal(device, "\n".join(lines), None, kept))
+        problem += f" The cause: {_NO_GRADIENT}."
+    sizes = {"temporaries": analysis.temp_size_in_bytes, "outputs": analysis.output_size_in_bytes}
+    sizes = {kind: nbytes * reading.copies for kind, nbytes in sizes.items()}
+    sizes["the rest"] = max(reading.peak - sum(sizes.values()), 0)
+    keyword = "extra" if reading.measure == _XLA_BYTES else "limit"
+    fix = Change(f'{keyword}="{format_at_least(least)}"', "the least budget that fits")
+    lines = opening(problem, sizes, {}, [fix])
+    error = BudgetExceeded(
+        refusal(device, "\n".join(lines), list(_kept(trial.version, Reason.CUT)))
+    )
     error.least_bytes = least
     return error
 
 
 def compiler_exceeded(ceiling: Ceiling, budget: int, name: str) -> BudgetExceeded:
     least = ceiling.compiler_peak + COMPILES
-    text = (
-        f"Compiling {name} took the resident size to {format_size(ceiling.compiler_peak)}, over "
-        f"the limit of {format_size(budget)}. The step itself fits, and has not run.\n"
-        f"Give a limit of {format_at_least(least)}, or bound the step alone with extra=SIZE."
+    show = showing_gap([ceiling.compiler_peak], budget)
+    problem = (
+        f"Compiling {name} took the resident size to {show(ceiling.compiler_peak)}, over "
+        f"the limit of {show(budget)}. The step itself fits, and has not run."
     )
-    error = BudgetExceeded(refusal(ceiling.device, text, None, []))
+    fixes = [
+        Change(f'limit="{format_at_least(least)}"', "leaves room for the compiler"),
+        Change("extra=SIZE", "bounds the step alone"),
+    ]
+    lines = opening(problem, {"the process with XLA's compiler": ceiling.compiler_peak}, {}, fixes)
+    error = BudgetExceeded(refusal(ceiling.device, "\n".join(lines), []))
     error.least_bytes = least
     return error
 

@@ -39,7 +39,7 @@ class StepLog(NamedTuple):
     gradients: Sequence[int]
     """These two were there from its start: the bytes that the ceiling counts, and the others."""
     evicts: bool
-    kept: list[tuple[int, str, int, int]]
+    kept: list[tuple[int, str, int, int, int]]
     tallies: list[tuple[int, int, int, int, int, float]]
     trace: Any
     """None unless it is of the whole step."""
@@ -54,8 +54,11 @@ class StepLog(NamedTuple):
     """The reading and placement with the most tensor bytes, on the device and in the tier."""
 
 
-def decode_kept(rows: list[tuple[int, str, int, int]], places: Sequence[Place]) -> list[Kept]:
-    return [Kept(nbytes, what, REASONS[why], _at(places, at)) for nbytes, what, why, at in rows]
+def decode_kept(rows: list[tuple[int, str, int, int, int]], places: Sequence[Place]) -> list[Kept]:
+    return [
+        Kept(nbytes, what, REASONS[why], _at(places, at), address)
+        for nbytes, what, why, at, address in rows
+    ]
 
 
 def draw(

@@ -12,8 +12,8 @@ from elbowroom.report.reasons import Reason
 REMEDIES: dict[str, str] = {
     Reason.IN_USE: "Drop references that outlive their use: cached keys and values, hidden states "
     "in a list, logits kept beside the loss. Where one operator needs them all, lower the batch.",
-    Reason.GRADIENT: "Freeze weights or train adapters, and call zero_grad before the forward. The "
-    "gradient of a large output, such as logits, shrinks with the batch.",
+    Reason.GRADIENT: "Those of activations shrink with the batch. For those of weights, call "
+    "zero_grad before the forward, or freeze some.",
     Reason.WEIGHT: "Frozen ones can wait in a tier, with offload and fit.manage(model). Otherwise "
     "use a narrower dtype (see er.precision), or shard the model.",
     Reason.STATE: "It can wait in a tier, with offload and fit.manage(optimizer). Otherwise use an "
@@ -51,20 +51,10 @@ _DEAR = 0.2
 
 def advise(report: ReportData) -> list[str]:
     picture = report.picture
-    if report.device is None:
+    if report.device is None or report.refusal is not None:  # a refusal has its own advice
         return []
-    if report.refusal is not None:
-        return [*_raise_budget(report), *_shrink(picture)]
     dear = report.recompute_share > _DEAR
     return [*_move_budget(report), *(_shrink(picture) if dear else ())]
-
-
-def _raise_budget(report: ReportData) -> Iterator[str]:
-    if report.least_bytes is not None:
-        yield (
-            f"Raise the budget to at least {format_at_least(report.least_bytes)}, if the device "
-            "has that. It gets past this point, and a later one may need more."
-        )
 
 
 def _move_budget(report: ReportData) -> Iterator[str]:

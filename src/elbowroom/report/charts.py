@@ -104,7 +104,7 @@ def _draw_memory(axes: Axes, report: ReportData) -> None:
         axes.axhline(report.budget_bytes / unit, color=_BUDGET, lw=1.5, ls="--", label="budget")
     if report.least_bytes is not None:
         needed = report.least_bytes / unit
-        axes.plot(1, needed, "X", ms=9, color=_BUDGET, clip_on=False, label="refused")
+        axes.plot(1, needed, "X", ms=9, color=_BUDGET, clip_on=False, label="needed")
     axes.set(xlim=(0, 1), ylim=(-depths[-1] / unit, 1.04 * top / unit), ylabel=name)
     axes.set_yticks([tick for tick in axes.get_yticks() if 0 <= tick <= 1.04 * top / unit])
     _name_phases(axes, parts)

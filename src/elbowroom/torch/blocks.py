@@ -15,6 +15,7 @@ import torch
 
 from elbowroom.core.errors import BadValue, BudgetExceeded
 from elbowroom.core.settings import Settings
+from elbowroom.core.tracebacks import hide_our_frames
 from elbowroom.planning.planner import make_plan
 from elbowroom.report.record import Report
 from elbowroom.torch import ceilings, costs, cuda, offload, private, refusals, targets, wrappers
@@ -22,7 +23,7 @@ from elbowroom.torch.ceilings import Ceiling
 from elbowroom.torch.engine import native
 from elbowroom.torch.offload.base import MeasuredTier
 from elbowroom.torch.private import never_compiled
-from elbowroom.torch.reports import Refused, notes_of, report_of
+from elbowroom.torch.reports import Refused, report_of
 
 MakeCeilings = Callable[[Any, Settings, torch.device], list[Ceiling]]
 """Given the engine's block, which is not open yet."""
@@ -46,6 +47,7 @@ class Ended(NamedTuple):
     """Holds its gradients, weakly."""
     stepped: set[int]
     """The ids of the optimizers that have taken them."""
+    working: int
 
     @property
     def device(self) -> str:
@@ -146,9 +148,9 @@ class Block:
                 _open.append(self)
             sync()
 
-    def _refuse(self, breach: Any, kept: Any, remedies: Any) -> BudgetExceeded:
-        found = refusals.Breach(*breach), kept, refusals.Remedies(*remedies), notes_of(self.native)
-        error, refused = refusals.refuse(self.device, self.ceilings, self.tier, *found)
+    def _refuse(self, *found: Any) -> BudgetExceeded:
+        where = self.native, self.settings, self.device, self.ceilings, self.tier
+        error, refused = refusals.refuse(*where, found)
         for block in _blocks_of(self.thread):
             if block.device == self.device:
                 block.refused = refused._replace(least=None)
@@ -157,15 +159,19 @@ class Block:
 
     def _closed(self) -> None:
         sync()
+        hide_our_frames(sys.exception())
         if self.native.failed and self.native.ran_backward:
             _drop_abandoned_nodes()
         if self.native.training:
             self.settings.surprise = self.ceilings[0].native.gauge.surprise
         if (remains := self.native.remains) is not None:
-            settings = Settings(limit=self.settings.limit, device=str(self.device))
+            settings = Settings(
+                self.settings.limit, device=str(self.device), call=self.settings.call
+            )
+            last = Ended(next(_numbers), settings, remains, set(), self.native.working_bytes)
             with _lock:
                 older = [one for one in ended if not one.remains.is_outdated_by(remains)]
-                ended[:] = [*older[-_MOST_ENDED:], Ended(next(_numbers), settings, remains, set())]
+                ended[:] = [*older[-_MOST_ENDED:], last]
         if self._on_close is not None and not sys.is_finalizing():
             self._on_close(self.report())
 

@@ -26,8 +26,8 @@ class Ceiling(NamedTuple):
     cap: tuple[int, int] | None = None
     """A card's index, and the reserved bytes at which its allocator is to stop."""
 
-    def __str__(self) -> str:
-        size = format_size(self.native.size)
+    def named(self, show: Callable[[int], str] = format_size) -> str:
+        size = show(self.native.size)
         if self.is_capacity:
             return f"the {size} that the device can give ({self.measure})"
         return f"the budget of {size} ({self.measure})"

@@ -69,7 +69,7 @@ def _install(module: Any) -> None:
                     shield=_shield,
                     tensor=torch.Tensor,
                     parameter=torch.nn.Parameter,
-                    saving=saving.how_saved,
+                    saving=partial(saving.how_saved, module),
                     addresses=partial(saving.kept_addresses, module),
                     is_capturing=cuda.is_capturing,
                     place=places.Places(module.meet_weight).here,

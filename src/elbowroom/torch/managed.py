@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,7 +19,9 @@ from elbowroom.core.errors import BadType, BadValue, BudgetExceeded
 from elbowroom.core.settings import Settings
 from elbowroom.torch import blocks, checkpoints, offload, private
 from elbowroom.torch.engine import native
+from elbowroom.torch.parts import modules_in, parameters_in, state_of, weights_of
 from elbowroom.torch.private import never_compiled
+from elbowroom.torch.refusals import steps
 
 _SHARDING = {
     "torch.distributed.fsdp": "FSDP",
@@ -53,8 +55,9 @@ class Manager:
         for thing, sharder in zip(new, sharders, strict=True):
             self._things[thing] = not sharder
             if isinstance(thing, nn.Module) and not (sharder or strict or thing.training):
-                self.take(_parameters(thing), are_state=False)  # TRL freezes no reference model
+                self.take(parameters_in(thing), are_state=False)  # TRL freezes no reference model
             if isinstance(thing, Optimizer) and not sharder:
+                steps.managers[thing] = ref(self)
                 thing.register_load_state_dict_pre_hook(_before_loading)
         if new:
             self._make_room(self.refresh())
@@ -71,7 +74,7 @@ class Manager:
             if isinstance(thing, Optimizer):
                 found += self.take_state(thing)
             else:
-                found += (weights := [one for one in _parameters(thing) if not one.requires_grad])
+                found += (weights := [one for one in parameters_in(thing) if not one.requires_grad])
                 self.take(weights, are_state=False)
         return found
 
@@ -147,18 +150,6 @@ def manager_of(optimizer: Optimizer) -> Manager | None:
     return next((one for one in list(_managers.values())[::-1] if one.has(optimizer)), None)
 
 
-def state_of(optimizer: Optimizer, weights: Iterable[Tensor]) -> list[Tensor]:
-    """The dense tensors in the state of these weights."""
-    todo: list[Any] = [optimizer.state.get(weight) for weight in weights]
-    found = []
-    for thing in todo:
-        if isinstance(thing, Tensor):
-            found += private.dense_parts(thing)
-        elif isinstance(thing, dict | list | tuple):
-            todo += thing.values() if isinstance(thing, dict) else thing
-    return found
-
-
 def _manager_for(settings: Settings) -> Manager | None:
     """`extra` counts nothing that was there on entry, so to move that would gain nothing."""
     if settings.offload is None or settings.extra is not None:
@@ -180,7 +171,7 @@ def _store_for(settings: Settings, device: str) -> Any:
 
 def _before_loading(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
     """`load_state_dict` would copy all of the state to the card at once."""
-    weights = [one for group in optimizer.param_groups for one in group["params"]]
+    weights = weights_of(optimizer)
     numbers = [one for group in saved["param_groups"] for one in group["params"]]
     cards = {at: one.device for at, one in zip(numbers, weights, strict=False) if one.is_cuda}
     if not cards or (manager := manager_of(optimizer)) is None:
@@ -204,26 +195,12 @@ def _innermost(thing: nn.Module | Optimizer) -> list[Any]:
     return [found for one in inner for found in _innermost(one)] or [thing]
 
 
-def _modules(root: nn.Module) -> Iterator[nn.Module]:
-    seen, todo = {id(root)}, [root]
-    while todo:
-        yield (module := todo.pop())
-        children = [one for one in private.children_of(module).values() if one is not None]
-        todo += [one for one in children if id(one) not in seen][::-1]
-        seen.update(map(id, children))
-
-
-def _parameters(root: nn.Module) -> list[Tensor]:
-    every = [one for module in _modules(root) for one in private.parameters_of(module).values()]
-    return [one for one in every if one is not None]
-
-
 def _sharder(thing: object) -> str | None:
     parts = [thing]
     if isinstance(thing, nn.Module):
-        parts += [*_modules(thing), *_parameters(thing)]
+        parts += [*modules_in(thing), *parameters_in(thing)]
     elif isinstance(thing, Optimizer):
-        parts += [one for group in vars(thing).get("param_groups", ()) for one in group["params"]]
+        parts += weights_of(thing)
     return _sharder_of(parts)
 
 

@@ -15,11 +15,39 @@ from elbowroom.torch import places
 from elbowroom.torch.ceilings import Ceiling
 from elbowroom.torch.offload.base import MeasuredTier
 
-_NOTES = (
-    "tensors saved under other saved-tensor hooks were left to those",
-    "what torch.func saved for backward was unmanaged",
-    "sparse, nested and subclass tensors were saved, and were kept",
-    "a compiled graph ran whole, as a CUDA graph or from a C++ wrapper, so what it saved was kept",
+
+class Unmanaged(NamedTuple):
+    """A part of a step that a budget has no say in."""
+
+    note: str
+    fix: str = ""
+    how: str = ""
+
+
+_HOOKS = Unmanaged("tensors saved under other saved-tensor hooks were left to those")
+_CHECKPOINT = Unmanaged(
+    "torch.utils.checkpoint recomputed its parts whatever room there was. Without it, the budget "
+    "recomputes only what does not fit"
+)
+_PARTS = (
+    _HOOKS,
+    Unmanaged(
+        "what torch.func saves for backward cannot be evicted",
+        "torch.autograd.grad(loss, weights)",
+        "in place of torch.func",
+    ),
+    Unmanaged(
+        "sparse, nested and subclass tensors that are saved cannot be evicted",
+        "torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)",
+        "around the layers that make them",
+    ),
+    Unmanaged(
+        "a compiled graph that runs whole, as a CUDA graph or from a C++ wrapper, keeps all that "
+        "it saves",
+        "torch.compile(model)",
+        "with no mode or options",
+    ),
+    _CHECKPOINT,
 )
 """By bit, as in native/torch/blocks.h."""
 
@@ -29,8 +57,9 @@ class Refused(NamedTuple):
     least: int | None
 
 
-def notes_of(block: Any) -> tuple[str, ...]:
-    return tuple(sorted([note for bit, note in enumerate(_NOTES) if block.notes >> bit & 1]))
+def unmanaged_in(block: Any) -> list[Unmanaged]:
+    parts = [part for bit, part in enumerate(_PARTS) if block.notes >> bit & 1]
+    return [part for part in parts if part is not _HOOKS or _CHECKPOINT not in parts]
 
 
 def report_of(
@@ -54,7 +83,7 @@ def report_of(
         offloaded_bytes=block.offloaded_bytes,
         recompute_share=block.recompute_cost / ((block.cost + block.recompute_cost) or 1),
         kept_bytes={str(REASONS[why]): nbytes for why, nbytes in block.kept_bytes().items()},
-        notes=notes_of(block),
+        notes=tuple([part.note for part in unmanaged_in(block)]),
         packed_bytes=block.packed_bytes,
         planned_steps=block.planned_steps,
         refusal=refused.problem if refused else None,

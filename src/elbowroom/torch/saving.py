@@ -29,7 +29,7 @@ def expect(context: Any, given: list[Any]) -> None:
             _savers[private.address(tensor)] = context
 
 
-def how_saved(tensor: Tensor) -> tuple[bool, bool, bool] | None:
+def how_saved(engine: Any, tensor: Tensor) -> tuple[bool, bool, bool] | None:
     """Whether it is an input of what saves it, whether it stays, and whether that has a context.
 
     None if an operator saves it.
@@ -37,10 +37,13 @@ def how_saved(tensor: Tensor) -> tuple[bool, bool, bool] | None:
     frame = sys._getframe(1).f_back
     code = frame.f_code if frame else None
     if private.saves_checkpoint_inputs(code):
+        engine.note_checkpoint()
         return True, False, False
     context = _savers.get(private.address(tensor)) if private.is_strided(tensor) else None
     if context is None and not private.applies_function(code):
         return None
+    if context is not None and private.function_of(context).__module__ == private.CHECKPOINTING:
+        engine.note_checkpoint()
     is_result = private.is_latest_result(tensor) or (context and tensor.grad_fn is context)
     stays = type(tensor) is not Tensor or private.is_marked(tensor)
     return not is_result, stays, context is not None

@@ -62,6 +62,7 @@ struct Kept {
   std::string what;
   Reason reason;
   int place;
+  const void* address = nullptr;
 };
 
 struct StepLog {

@@ -16,7 +16,8 @@ py::class_<T, Bases..., Shared<T>> shared_class(py::module_& module, const char*
 py::list encode_kept(const std::vector<Kept>& kept) {
   py::list rows;
   for (const Kept& one : kept) {
-    rows.append(py::make_tuple(one.nbytes, one.what, static_cast<int>(one.reason), one.place));
+    rows.append(py::make_tuple(one.nbytes, one.what, static_cast<int>(one.reason), one.place,
+                               reinterpret_cast<uintptr_t>(one.address)));
   }
   return rows;
 }
@@ -158,6 +159,10 @@ void bind_block(py::module_& module) {
       .def_property_readonly("cost", [](const Block& self) { return self.work.cost; })
       .def_property_readonly("recompute_cost",
                              [](const Block& self) { return self.work.recompute_cost; })
+      .def_property_readonly("awaited_bytes", [](const Block& self) { return self.levels.awaited; })
+      .def_property_readonly("working_bytes", [](const Block& self) { return self.levels.working; })
+      .def_property_readonly("largest_weight",
+                             [](const Block& self) { return self.levels.largest_weight; })
       .def_property_readonly("is_refused", [](const Block& self) { return !!self.log.refused; })
       .def("kept_bytes",
            [](const Block& self) {

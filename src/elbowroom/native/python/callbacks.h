@@ -60,6 +60,7 @@ bool is_tensor(const py::handle& object);
 const at::Tensor& tensor_of(const py::handle& object);
 
 void bind_addresses(py::module_& module);
+void bind_graphs(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_managed(py::module_& module);
 void bind_blocks(py::module_& module);

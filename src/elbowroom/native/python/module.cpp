@@ -131,6 +131,7 @@ PYBIND11_MODULE(_engine, module) {  // NOLINT
   bind_addresses(module);
   bind_stores(module);
   bind_blocks(module);
+  bind_graphs(module);
   bind_kernels(module);
   bind_managed(module);
   bind_simulator(module);
@@ -158,6 +159,12 @@ PYBIND11_MODULE(_engine, module) {  // NOLINT
     for_each_engine([](Engine& engine) {
       const Engine::Lock lock(engine);
       engine.watch.read_comparisons();
+    });
+  });
+  module.def("note_checkpoint", [] {
+    for_each_engine([](Engine& engine) {
+      const Engine::Lock lock(engine);
+      engine.note(kCheckpoint);
     });
   });
   module.def("note_whole_graph", [](const py::iterable& results) {

@@ -11,8 +11,14 @@
 
 namespace elbowroom {
 
-// Parts of a block that were not managed. torch/blocks.py has the words.
-enum Note : uint8_t { kOtherHooks = 1, kTransforms = 2, kNotDense = 4, kWholeGraph = 8 };
+// Parts of a block that were not managed. torch/reports.py has the words.
+enum Note : uint8_t {
+  kOtherHooks = 1,
+  kTransforms = 2,
+  kNotDense = 4,
+  kWholeGraph = 8,
+  kCheckpoint = 16
+};
 
 // The gradients that a block has made or added to. It keeps none alive.
 class Remains {
@@ -62,6 +68,9 @@ struct Block final : Account {
     Bytes plain = 0;    // the most that they would have been without a budget, lately
     Bytes moved = 0;    // what fetching and dropping managed storages has added to its tensors
     Bytes new_gradients = 0;
+    Bytes awaited = 0;  // the gradients that the weights met since the last step have yet to get
+    Bytes working = 0;  // the most that a step has added beside those
+    Bytes largest_weight = 0;
     Bytes counted_at = -1;
     Bytes managed_on_entry = -1;
     std::array<Bytes, 2> weights{}, gradients{};  // met since the last step; see `StepLog`

@@ -1,5 +1,7 @@
 #include "torch/journal.h"
 
+#include <c10/core/GradMode.h>
+
 #include "torch/internals.h"
 #include "torch/residency.h"
 
@@ -38,6 +40,7 @@ void Journal::update() {
   for_each_block([&](Block& block) {
     detail_ = detail_ || block.detail;
     block.levels.weights = block.levels.gradients = {};
+    block.levels.awaited = 0;
     if (block.levels.managed_on_entry < 0) block.levels.managed_on_entry = managed_bytes();
   });
 }
@@ -101,8 +104,17 @@ void Journal::close(Block& block) {
   block.log.raise_last(block.shown().crest);
 }
 
+void Journal::await(StorageRecord& record, const at::Tensor& tensor) {
+  const at::TensorBase& base = base_of(tensor);
+  if (!base.requires_grad() || !base.is_leaf()) return;
+  record.awaited_in = round_;
+  if (base.unsafeGetTensorImpl()->grad().defined()) return;
+  for_each_block([&](Block& block) { block.levels.awaited += record.nbytes; });
+}
+
 // A leaf that the block made, as checkpointing or a gradient penalty does, is no weight.
 void Journal::meet(StorageRecord& record, const at::Tensor& tensor) {
+  if (c10::GradMode::is_enabled() && record.awaited_in != round_) await(record, tensor);
   if (record.found_in == round_) return;
   const at::TensorBase& base = base_of(tensor);
   const bool trains = base.requires_grad() && base.is_leaf();
@@ -117,6 +129,7 @@ void Journal::meet(StorageRecord& record, const at::Tensor& tensor) {
   for_each_block([&](Block& block) {
     const bool all = block.shown().counts_all();
     if (!(all && is_managed)) block.levels.weights[!all && !block.counts(record)] += record.nbytes;
+    block.levels.largest_weight = std::max(block.levels.largest_weight, record.nbytes);
     if (has_gradient) {
       const bool older = !all && !(other && block.counts(*other));
       block.levels.gradients[older] += size_of(*gradient.unsafeGetTensorImpl());
@@ -129,6 +142,11 @@ void Journal::put_off(Bytes spared) {
   for_each_block([&](Block& block) {
     const Bytes plain = block.own_tensors() + pool_.totals.absent - pool_.totals.surplus;
     block.levels.plain = std::max(block.levels.plain, plain + spared);
+    if (in_step_) {
+      const Bytes gradients = in_backward_ ? block.levels.awaited : 0;
+      block.levels.working =
+          std::max(block.levels.working, block.own_tensors() - block.levels.base - gradients);
+    }
     if (spared) block.log.step().evicts = true;
   });
 }
@@ -190,7 +208,7 @@ Placement Journal::placement(const Block& block) const {
 void Journal::read(Block& block, int place, bool replayed) const {
   Gauge& gauge = block.shown();
   Block::Levels& levels = block.levels;
-  if (block.detail) gauge.poll();
+  if (block.detail) block.tensors->poll();
   const Bytes tensors = block.own_tensors(), added = tensors - levels.base;
   const Bytes plain = std::max(std::exchange(levels.plain, -kUnlimited),
                                tensors + pool_.totals.absent - pool_.totals.surplus);
@@ -205,8 +223,9 @@ void Journal::read(Block& block, int place, bool replayed) const {
   Phase phase = Phase::kForward;
   if (in_backward_) {
     phase = Phase::kBackward;
-    reading.activations = std::max<Bytes>(pool_.totals.held + levels.unsaved, 0);
-    reading.gradients = added - reading.activations;
+    const Bytes saved = std::max<Bytes>(pool_.totals.held + levels.unsaved, 0);
+    reading.gradients = std::min(added - saved, levels.awaited);  // the rest is not the weights'
+    reading.activations = added - reading.gradients;
   } else if (in_step_) {
     reading.gradients = levels.new_gradients;
     reading.activations = added - reading.gradients;
@@ -260,7 +279,8 @@ std::vector<Kept> Journal::census(Block& block, bool pinned, const char* running
     const std::shared_ptr<Managed> managed = Managed::find(&record.impl());
     if (block.counts(record) && !managed) unlisted -= record.nbytes;
     if (is_away(managed)) return;
-    kept.push_back({record.nbytes, record.label.text(), reason(record, pinned), record.place});
+    kept.push_back(
+        {record.nbytes, record.label.text(), reason(record, pinned), record.place, record.address});
   });
   if (taken > 0) {
     kept.push_back({taken, c10::str("the results and workspace of ", running), Reason::kInUse, 0});

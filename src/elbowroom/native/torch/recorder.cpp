@@ -87,7 +87,9 @@ class Operation {
   // Why this stretch of the program needs no recipes, if it does not.
   std::optional<Reason> why_not_record(bool backward) const {
     if (c10::GradMode::is_enabled()) {
-      if (!at::SavedTensorDefaultHooks::is_enabled()) engine_.note(kTransforms);
+      const auto& hooks = at::SavedTensorDefaultHooks::get_tls_state();
+      if (hooks.disabled_error_message) engine_.note(kTransforms);
+      if (!hooks.stack.empty()) engine_.note(kOtherHooks);
       return {};
     }
     if (backward) return Reason::kGradient;

@@ -89,7 +89,7 @@ void Engine::refuse(Account& account, const Breach& breach) {
                      std::max<Bytes>(taken, 0));
   std::erase_if(kept, [](const Kept& one) { return one.reason == Reason::kRoom; });
   for (const auto& open : pool.accounts.all()) journal.refused(block_of(*open), kept);
-  journal.end_step();  // though a traceback may keep its graph
+  const Finally ended([&] { journal.end_step(); });  // though a traceback may keep its graph
   Ceiling& ceiling = *block.ceilings[breach.ceiling];
   if (!ceiling.refusal) ceiling.refusal = breach;
   const Bytes pinned = [&] {

@@ -1,6 +1,5 @@
 #include "torch/session.h"
 
-#include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/ThreadLocalPythonObjects.h>
 
@@ -123,7 +122,6 @@ void Session::open(uintptr_t owner, const std::shared_ptr<Block>& block) {
               "a budget cannot be entered here");
   intercept_new_operators();
   hook_autograd();
-  if (at::SavedTensorDefaultHooks::get_hooks()) block->notes |= kOtherHooks;
   entries_.push_back({owner, block});
   block->is_open = true;
   update();

@@ -88,6 +88,7 @@ struct StorageRecord {
   int place = 0;
   int64_t used_in = -1;     // the last step in which it was guarded or exposed
   int64_t found_in = -1;    // the last one that counted it among the weights
+  int64_t awaited_in = -1;  // and among those that are to get a gradient
   int64_t written_in = -1;  // the journal's round in which an operator last wrote to it
   Digest digest;
   Label label;

@@ -16,6 +16,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from elbowroom.core.tracebacks import our_frames_hidden
 from elbowroom.torch import blocks, private
 from elbowroom.torch.optimizers import pieces, whole
 from elbowroom.torch.optimizers.covering import covered
@@ -51,7 +52,8 @@ def _wrapped(step: Callable[..., Any]) -> Callable[..., Any]:
         if torch.compiler.is_compiling() and not _steps_out():
             return step(optimizer, *args, **kwargs)
         if private.dynamo_callback() is None:
-            return _step(step, by_position, optimizer, args, kwargs)
+            with our_frames_hidden:
+                return _step(step, by_position, optimizer, args, kwargs)
         with _Whole(optimizer):  # each piece would be compiled anew
             return step(optimizer, *args, **kwargs)
 

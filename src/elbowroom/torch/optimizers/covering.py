@@ -15,6 +15,7 @@ from elbowroom.torch import blocks, cuda, managed, private
 from elbowroom.torch.engine import native
 from elbowroom.torch.optimizers.room import Room, refusing, trained
 from elbowroom.torch.private import dense_parts
+from elbowroom.torch.refusals.steps import Update, updating
 
 
 @contextmanager
@@ -35,6 +36,7 @@ def covered(optimizer: Optimizer) -> Iterator[Room | None]:
     devices = {gradient.device for gradient in gradients}
     makers = _makers([one for one in ended if torch.device(one.device) in devices], gradients)
     with ExitStack() as stack:
+        stack.enter_context(updating(Update(optimizer, makers[-1].working if makers else 0)))
         with refusing(optimizer):
             for device in devices if blocks.open_blocks() else ():
                 if device.type == "cuda":  # a block that has named no device moves to it now

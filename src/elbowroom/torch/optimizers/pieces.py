@@ -20,8 +20,9 @@ from torch.optim import Optimizer
 from elbowroom.core.signals import uninterrupted
 from elbowroom.torch import private
 from elbowroom.torch.engine import is_absent, native
-from elbowroom.torch.managed import Manager, state_of
+from elbowroom.torch.managed import Manager
 from elbowroom.torch.optimizers.room import MOST_PER_BYTE, Room, refusing, trained
+from elbowroom.torch.parts import state_of
 from elbowroom.torch.private import dense_parts
 
 _SEPARABLE = {

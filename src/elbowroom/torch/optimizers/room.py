@@ -16,7 +16,7 @@ from elbowroom.torch import blocks, cuda
 from elbowroom.torch.engine import native
 from elbowroom.torch.managed import Manager
 from elbowroom.torch.private import dense_parts
-from elbowroom.torch.refusals import UNANNOUNCED
+from elbowroom.torch.refusals.breaches import UNANNOUNCED
 
 MOST_PER_BYTE = 8
 """The most that a usual step adds for each byte of its weights, its first state included."""

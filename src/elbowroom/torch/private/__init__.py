@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -161,6 +161,14 @@ def empty_backward() -> int:
     return numbers[0]
 
 
+def backward_depth(frames: list[FrameType]) -> int:
+    """How many backward passes these frames have begun."""
+    return sum([frame.f_code.co_name == "_engine_run_backward" for frame in frames])
+
+
+COMPILED_BACKWARD = "CompiledFunctionBackward"
+
+
 def saved_result(node: Any) -> Tensor:
     result: Tensor = node._saved_result
     return result
@@ -171,7 +179,8 @@ def applies_function(code: CodeType | None) -> bool:
     return code is not None and code.co_qualname == "Function.apply"
 
 
-WRAPPING_FUNCTIONS = "torch.utils.checkpoint", "torch._functorch."
+CHECKPOINTING = "torch.utils.checkpoint"
+WRAPPING_FUNCTIONS = CHECKPOINTING, "torch._functorch."
 """The modules of custom functions that keep no address, and whose contexts lead to whole models."""
 
 
@@ -299,7 +308,7 @@ def _is_backward_elsewhere() -> bool:
     tops = sys._current_frames()
     del tops[threading.get_ident()]
     frames = [frame for top in tops.values() for frame, _ in traceback.walk_stack(top)]
-    return any([frame.f_code.co_name == "_engine_run_backward" for frame in frames])
+    return backward_depth(frames) > 0
 
 
 def node_types() -> list[type]:

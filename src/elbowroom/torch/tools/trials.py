@@ -21,7 +21,8 @@ from elbowroom.torch import ceilings, cuda, optimizers, targets
 from elbowroom.torch.blocks import Block
 from elbowroom.torch.ceilings import TENSOR_BYTES, Ceiling
 from elbowroom.torch.engine import native
-from elbowroom.torch.refusals import Breach, OutOfBudget
+from elbowroom.torch.refusals import OutOfBudget
+from elbowroom.torch.refusals.breaches import Breach
 from elbowroom.torch.tools.rewinding import Start, optimizers_kept_whole
 
 MakeStep = Callable[[int], Callable[[], object]]

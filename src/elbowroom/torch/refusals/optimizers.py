@@ -1,0 +1,59 @@
+"""What an optimizer will need, judged without running it: a refusal has no room for a trial."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from elbowroom.torch.parts import state_of
+
+Rate = Callable[[dict[str, Any]], int]
+
+_PYTORCHS: dict[str, tuple[Rate, int]] = {
+    "Adadelta": (lambda _: 2, 3),
+    "Adafactor": (lambda _: 0, 3),
+    "Adagrad": (lambda _: 1, 2),
+    "Adam": (lambda group: 2 + group["amsgrad"], 2),
+    "AdamW": (lambda group: 2 + group["amsgrad"], 2),
+    "Adamax": (lambda _: 2, 2),
+    "ASGD": (lambda _: 1, 2),
+    "Muon": (lambda _: 1, 6),
+    "NAdam": (lambda _: 2, 3),
+    "RAdam": (lambda _: 2, 5),
+    "RMSprop": (lambda group: 1 + group["centered"] + bool(group["momentum"]), 2),
+    "Rprop": (lambda _: 2, 4),
+    "SGD": (lambda group: bool(group["momentum"]), 2),
+}
+"""The tensors like a weight that each keeps as state, and the most that it makes in passing."""
+
+
+class Needs(NamedTuple):
+    state: int
+    """The bytes that are still to be made."""
+    scratch: int | None
+    """None for an optimizer that is not PyTorch's own."""
+
+
+def is_pytorchs(optimizer: Optimizer) -> bool:
+    name = type(optimizer).__name__
+    return name in _PYTORCHS and type(optimizer) is getattr(torch.optim, name)
+
+
+def needs(optimizer: Optimizer, size: Callable[..., int]) -> Needs:
+    """Another optimizer is judged by the weights that have their state already."""
+    known = _PYTORCHS[type(optimizer).__name__] if is_pytorchs(optimizer) else None
+    groups = [(g, [w for w in g["params"] if w.requires_grad]) for g in optimizer.param_groups]
+    every = [weight for _, weights in groups for weight in weights]
+    done = [weight for weight in every if optimizer.state.get(weight)]
+    seen = size(*state_of(optimizer, done)) / (size(*done) or 1)
+    state = 0.0
+    for group, weights in groups:
+        new = sum([size(weight) for weight in weights if not optimizer.state.get(weight)])
+        state += new * (known[0](group) if known else seen)
+    if known is None:
+        return Needs(int(state), None)
+    options = [bool(g.get("maximize")) + bool(g.get("weight_decay")) for g, _ in groups]
+    return Needs(int(state), (known[1] + max(options)) * max(map(size, every), default=0))
