@@ -15,14 +15,17 @@ from elbowroom.core.sizes import Size, format_size, parse_size
 from elbowroom.devices.adapters import Buffer
 from elbowroom.leaks import fixes, frameworks
 from elbowroom.leaks.growth import Growth, Ledger
+from elbowroom.leaks.names import CACHE
 from elbowroom.leaks.places import TOP
 from elbowroom.leaks.process import Process
 from elbowroom.leaks.scans import collector_paused
 from elbowroom.leaks.survey import surveying
-from elbowroom.report.leaks import Findings, Kind, Leak
+from elbowroom.report.leaks import Findings, Full, Kind, Leak
 
 _NODE_BYTES = 2048
 """More than an autograd node or a tensor's header takes on the host."""
+_FEW_NODES = 10_000
+"""So many take a few MiB, as in a window of losses whose backward has run."""
 _NOTED = 3
 _NOT_A_STEP = (
     "find_leaks takes a function that runs one step when it is called with no arguments, "
@@ -119,10 +122,14 @@ def _judge(ledger: Ledger, process: Process) -> tuple[list[Leak], list[str]]:
     growing, unsteady = ledger.growing()
     leaks, notes = [], []
     for growth in growing:
-        rising = f"{places.text(growth.place)} grows by {format_size(growth.nbytes)} a step"
+        path = places.text(growth.place)
+        rising = f"{path} grows by {format_size(growth.nbytes)} a step"
         collectable = places.in_cycle(growth.place)
-        if (bound := places.bounds.get(growth.place)) is not None and not growth.one_graph:
-            notes.append(f"{rising}, and will stop at {bound:,} items")
+        # A cache has a bound by default, so its user may not mean to keep that much.
+        cached = places.labels[growth.place].startswith(CACHE)
+        if growth.bound and not _hoards_graphs(growth) and not cached:
+            advice = f". {fixes.WINDOW}" * bool(growth.nodes)
+            notes.append(f"{rising}, and will stop at {growth.bound.items:,} items{advice}")
         elif len(set(ledger.totals)) == 1 and not growth.nodes and not collectable:
             notes.append(f"{rising}, all of it memory that was there before")
         else:
@@ -150,6 +157,14 @@ def _judge(ledger: Ledger, process: Process) -> tuple[list[Leak], list[str]]:
     return leaks, notes + process.notes
 
 
+def _hoards_graphs(growth: Growth) -> bool:
+    """Whether a bounded container is still filling with graphs that will take memory."""
+    bound = growth.bound
+    if bound is None or bound.steps is None or bound.reached or not growth.nodes:
+        return False
+    return growth.saved > 0 or growth.nodes * bound.steps > _FEW_NODES
+
+
 def _leak(ledger: Ledger, growth: Growth) -> Leak:
     place = growth.place
     path = "<new variables>" if place == TOP else ledger.places.text(place)
@@ -162,4 +177,7 @@ def _leak(ledger: Ledger, growth: Growth) -> Leak:
         kind, fix = Kind.GRAPH, fixes.GRAPH
     else:
         kind, fix = Kind.PATH, fixes.for_path(path, growth)
-    return Leak(kind, path, growth.nbytes, fix, nodes, growth.example)
+    full = None
+    if (bound := growth.bound) and bound.steps:
+        full = Full(bound.items, round(growth.nbytes * bound.steps), round(nodes * bound.steps))
+    return Leak(kind, path, growth.nbytes, fix, nodes, growth.example, full)

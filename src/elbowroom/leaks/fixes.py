@@ -10,6 +10,8 @@ GRAPH = (
     "it carries the autograd graph of every step before. Cut that with .detach() or .item(), as "
     "in `total += loss.detach()`, or `state = state.detach()` for a recurrent state."
 )
+DETACH = "Store it with .detach(), or compute it under torch.no_grad()."
+WINDOW = "Its tensors keep their graphs, which .detach() would drop"
 CYCLE = (
     "each step leaves this cycle behind, and its tensors stay until the collector happens to run. "
     "Delete one of its references when you are done, or make one a weakref."
@@ -41,11 +43,14 @@ WORKERS = (
 
 
 def for_path(path: str, growth: Growth) -> str:
+    graphs = f"each tensor here keeps its step's graph too. {DETACH}"
     if CACHE in path:
         return (
             "the cache keeps its arguments and results, and on a method `self` too. Cache on the "
             "instance, or call the function's cache_clear()."
-        )
+        ) + f" A tensor in it keeps its step's graph too. {DETACH}" * bool(growth.nodes)
+    if growth.bound:
+        return f"{graphs} If backward needs these graphs, warm up until it is full."
     if "__traceback__" in growth.example:
         return "a stored exception keeps the variables of every call it passed. Store its text."
     if "_hooks" in path:
@@ -62,5 +67,5 @@ def for_path(path: str, growth: Growth) -> str:
         )
     keep = "clear it, bound it as deque(maxlen=n) does, or store numbers from .item()."
     if growth.nodes:
-        return f"each tensor here keeps its step's graph too. Store it with .detach(), {keep}"
+        return f"{graphs} Then {keep}"
     return f"{keep} A view keeps all of the tensor that it came from, and a copy does not."

@@ -13,10 +13,11 @@ from typing import NamedTuple
 from weakref import ref
 
 from elbowroom.leaks.census import total
+from elbowroom.leaks.containers import Bound, Fill, bound_of
 from elbowroom.leaks.places import TOP, Places
 from elbowroom.leaks.survey import Survey
 
-BYTES, TENSORS, NODES = range(3)
+BYTES, TENSORS, NODES, SAVED = range(4)
 _Changes = Counter[tuple[int, int]]
 """By what is counted, and by step."""
 
@@ -43,11 +44,15 @@ def rate(changes: Sequence[int]) -> int:
 class Growth(NamedTuple):
     place: int
     nbytes: int
-    """A step, as are the next two."""
+    """A step, as are the next three."""
     tensors: int
     nodes: int
+    saved: int
+    """Of the bytes, those that only graphs hold."""
     one_graph: bool
     example: str
+    bound: Bound | None
+    """Where the container stops, if that stops the growth."""
 
 
 class Ledger:
@@ -64,7 +69,7 @@ class Ledger:
         self._changes: dict[int, _Changes] = defaultdict(Counter)
         self._last: Counter[tuple[int, int]] = Counter()
         self._in_cycles: list[tuple[int, int, ref[object] | None]] = []
-        self._depths: dict[int, list[int]] = defaultdict(list)
+        self._fills: dict[int, list[Fill]] = defaultdict(list)
         self._born: dict[int, int] = {}
         self._seen: Counter[int] = Counter()
         self._examples: dict[int, tuple[int, int, str]] = {}
@@ -78,6 +83,8 @@ class Ledger:
             nbytes = item.buffer.nbytes
             now[item.charged, BYTES] += nbytes
             now[item.charged, TENSORS] += 1
+            if item.saved:
+                now[item.charged, SAVED] += nbytes
             present.add(item.charged)
             if places.in_cycle(item.charged):
                 owner = None if item.owner is None else ref(item.owner)
@@ -88,8 +95,9 @@ class Ledger:
         for item in survey.items:
             by_device[item.buffer.device].append(item.buffer)
         self.totals.append(sum(map(total, by_device.values())))
-        for place, depth in survey.depths().items():
-            self._depths[place].append(depth)
+        for place, fill in survey.fills():
+            fills = self._fills[place]
+            fills.append(fills[-1] if fills and fills[-1] == fill else fill)
         queue = list(present)
         for place in queue:
             self._born.setdefault(place, self.steps)
@@ -174,10 +182,18 @@ class Ledger:
     def _growth(
         self, place: int, own: _Changes, pooled: _Changes, example: tuple[int, int, str] | None
     ) -> Growth:
-        nbytes, tensors, nodes = (rate(self._series(pooled, n)) for n in (BYTES, TENSORS, NODES))
-        deepens = steady(changes_of(self._depths[place]) or [0])
-        one_graph = (deepens or steady(self._series(own, NODES))) and not self.places.in_cycle(
-            place
+        nbytes, tensors, nodes, saved = (
+            rate(self._series(pooled, what)) for what in (BYTES, TENSORS, NODES, SAVED)
         )
+        fills = self._fills.get(place, [])
+        bound = bound_of(fills, self.steps) if fills else None
+        deepens = bound is not None and _rises([fill.depth for fill in fills])
+        lengthens = steady(self._series(own, NODES)) and not _rises([one.graphs for one in fills])
+        one_graph = (deepens or lengthens) and not self.places.in_cycle(place)
         text = f"{self.places.text(example[1])}, {example[2]}" if example and nbytes else ""
-        return Growth(place, nbytes, tensors, nodes, one_graph, text)
+        bound = None if one_graph else bound
+        return Growth(place, nbytes, tensors, nodes, saved, one_graph, text, bound)
+
+
+def _rises(levels: Sequence[int]) -> bool:
+    return steady(changes_of(levels) or [0])

@@ -31,12 +31,12 @@ from elbowroom.leaks.roots import Rank, frame_label, local_variables
 from elbowroom.leaks.scans import Scan
 
 CACHE = ".<lru_cache of "
+CACHED: Any = type(lru_cache(len))
 
 class_dict: Callable[[type], Any] = vars(type)["__dict__"].__get__
 type_name: Callable[[type], str] = vars(type)["__name__"].__get__
 _mro: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
 
-_CACHED = type(lru_cache(len))
 _SIMPLE = set(map(id, (str, bytes, int, float, bool, NoneType)))
 _PLAIN_GETTERS = {
     "builtins": (
@@ -86,7 +86,7 @@ class Namer:
             if id(child) in wanted
         ]
         named = {edge.child for edge in found}
-        pooled = any([derives(cls, type(obj)) for cls in (set, frozenset, _CACHED)])
+        pooled = any([derives(cls, type(obj)) for cls in (set, frozenset, CACHED)])
         for labels, child in (*self._attributes(obj), *self._contents(obj)):
             named.add(id(child))
             if labels is not None and id(child) in wanted:
@@ -147,7 +147,7 @@ class Namer:
             own = f".<closure of {obj.__name__}>"
             for name, cell in zip(obj.__code__.co_freevars, obj.__closure__, strict=True):
                 yield from _variable((own, f".{name}"), cell)
-        elif cls is _CACHED:
+        elif cls is CACHED:
             yield from self._cached(obj)
         elif cls is TracebackType:
             yield from (((), obj.tb_frame), ((), obj.tb_next))
@@ -187,11 +187,6 @@ def module_of(cls: type) -> str:
 
 def is_machinery(obj: object) -> bool:
     return module_of(type(obj)).partition(".")[0] in _MACHINERY
-
-
-def bound_of(obj: object) -> int | None:
-    """How many items a container can ever hold."""
-    return class_dict(deque)["maxlen"].__get__(obj) if derives(deque, type(obj)) else None
 
 
 def _rank(child: object) -> Rank:

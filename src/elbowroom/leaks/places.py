@@ -15,8 +15,6 @@ class Places:
 
     def __init__(self) -> None:
         self.parents, self.labels, self.roots = [TOP], [""], [TOP]
-        self.bounds: dict[int, int] = {}
-        """The most items that the container at a place can hold."""
         self._numbers: dict[tuple[int, str], int] = {}
 
     def below(self, place: int, labels: Iterable[str]) -> int:

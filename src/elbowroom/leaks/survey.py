@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from elbowroom.devices.adapters import CPU, Buffer
 from elbowroom.leaks import frameworks
+from elbowroom.leaks.containers import Fill, fill_of
 from elbowroom.leaks.heap import Heap
-from elbowroom.leaks.names import bound_of
 from elbowroom.leaks.paths import NATIVE, ROOT, Paths
 from elbowroom.leaks.places import TOP, Places
+from elbowroom.leaks.roots import Rank
 from elbowroom.leaks.scans import Scan, scanning
 from elbowroom.report.leaks import Held
 
@@ -28,6 +29,8 @@ class Item(NamedTuple):
     place: int
     charged: int
     """The same, but what a graph, a cycle, a set or a cache holds counts for that as a whole."""
+    saved: bool
+    """Only a graph leads to it."""
 
 
 class Survey:
@@ -39,8 +42,9 @@ class Survey:
         """By the place charged."""
         self._sharing: dict[tuple[object, ...], list[int]] = defaultdict(list)
         self.items: list[Item] = []
-        self._bounded_nodes: dict[int, int] = {}
-        at, charged, closed, bounded = {ROOT: TOP}, {ROOT: TOP}, set(), {ROOT: TOP}
+        self._holding: dict[int, int] = {}
+        """By object, the place under which what it holds is charged."""
+        at, charged, closed = {ROOT: TOP}, {ROOT: TOP}, set()
         for key, (parent, edge) in paths.best.items():
             obj, place = paths.objects[key], places.below(at[parent], edge.labels)
             is_node = scan.is_node(obj)
@@ -50,34 +54,41 @@ class Survey:
                 charged[key] = places.parents[place]
             if inside or is_node or edge.pooled or places.in_cycle(place):
                 closed.add(key)
-            if (bound := bound_of(obj)) is not None:
-                places.bounds[place] = bound
-            bounded[key] = bounded[parent] if bound is None else place
+            if not inside:
+                self._holding[parent] = charged[key] if edge.pooled else at[parent]
             if is_node:
                 self.nodes[charged[key]] += 1
-                if bounded[key] != TOP:
-                    self._bounded_nodes[key] = bounded[key]
             for buffer, owner in scan.owned.get(key, ()):
                 sharing = self._sharing[buffer[1:]]  # frameworks can share memory too
                 if not sharing:
-                    self.items.append(Item(buffer, owner, key, place, charged[key]))
+                    saved = edge.rank is Rank.GRAPH
+                    self.items.append(Item(buffer, owner, key, place, charged[key], saved))
                 sharing.append(key)
 
-    def depths(self) -> dict[int, int]:
-        """The longest chain of nodes under each bounded container. No bound limits that."""
-        known: dict[int, int] = {}
-        found: dict[int, int] = {}
-        for head, place in self._bounded_nodes.items():
-            stack = [head]
-            while stack:
-                links = self._scan.hidden.get(stack[-1], ())
-                earlier = [id(link.child) for link in links if not link.label]
-                if missing := [key for key in earlier if key not in known]:
-                    stack += missing
-                else:
-                    known[stack.pop()] = 1 + max([known[key] for key in earlier], default=0)
-            found[place] = max(found.get(place, 0), known[head])
-        return found
+    def fills(self) -> Iterator[tuple[int, Fill]]:
+        """Each container that leads to memory, with its place."""
+        objects, known = self._paths.objects, dict[int, int]()
+        under: dict[int, list[int]] = defaultdict(list)
+        for key, (parent, _) in reversed(self._paths.best.items()):
+            depths = under.pop(key, [0])
+            if key in self._holding and (
+                fill := fill_of(objects[key], objects.get(parent), depths)
+            ):
+                yield self._holding[key], fill
+            is_node = self._scan.is_node(objects[key])
+            under[parent].append(self._depth(key, known) if is_node else max(depths))
+
+    def _depth(self, node: int, known: dict[int, int]) -> int:
+        """The longest chain of nodes that starts here."""
+        stack = [node]
+        while stack:
+            links = self._scan.hidden.get(stack[-1], ())
+            earlier = [id(link.child) for link in links if not link.label]
+            if missing := [key for key in earlier if key not in known]:
+                stack += missing
+            else:
+                known[stack.pop()] = 1 + max([known[key] for key in earlier], default=0)
+        return known[node]
 
     def describe(self, item: Item) -> str:
         text = self._scan.describe(self._paths.objects[item.key])

@@ -23,6 +23,15 @@ class Kind(StrEnum):
 
 
 @dataclass(frozen=True)
+class Full:
+    """What a bounded container will hold in the end, at the size that its items have now."""
+
+    items: int
+    nbytes: int
+    nodes: int
+
+
+@dataclass(frozen=True)
 class Leak:
     kind: Kind
     path: str
@@ -34,11 +43,15 @@ class Leak:
     """Autograd nodes."""
     example: str = ""
     """One of the tensors, with its whole path."""
+    when_full: Full | None = None
+    """None if no bound is known."""
 
     def __str__(self) -> str:
-        rates = [format_size(self.bytes_per_step)] * bool(self.bytes_per_step)
-        rates += [f"{self.nodes_per_step:,} graph nodes"] * bool(self.nodes_per_step)
-        lines = [f"{self.path}: {self.kind}, {' and '.join(rates)} a step"]
+        rate = _amounts(self.bytes_per_step, self.nodes_per_step)
+        lines = [f"{self.path}: {self.kind}, {rate} a step"]
+        if full := self.when_full:
+            amounts = _amounts(full.nbytes, full.nodes)
+            lines.append(f"  when full, at {full.items:,} items, it will hold about {amounts}")
         if self.example:
             lines.append(f"  such as {self.example}")
         return "\n".join([*lines, *_paragraph(f"fix: {self.fix}")])
@@ -123,6 +136,11 @@ def listing(things: Sequence[Held]) -> list[str]:
         if len(others) > _SHOWN:
             rows.append(("", f"  and by {len(others) - _SHOWN:,} more"))
     return table(rows, "><")
+
+
+def _amounts(nbytes: int, nodes: int) -> str:
+    parts = [format_size(nbytes)] * bool(nbytes) + [f"{nodes:,} graph nodes"] * bool(nodes)
+    return " and ".join(parts)
 
 
 def _paragraph(text: str) -> list[str]:
