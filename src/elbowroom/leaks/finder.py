@@ -16,10 +16,11 @@ from elbowroom.devices.adapters import Buffer
 from elbowroom.leaks import fixes, frameworks
 from elbowroom.leaks.growth import Growth, Ledger
 from elbowroom.leaks.names import CACHE
+from elbowroom.leaks.paths import GRAD_CYCLE
 from elbowroom.leaks.places import TOP
 from elbowroom.leaks.process import Process
 from elbowroom.leaks.scans import collector_paused
-from elbowroom.leaks.survey import surveying
+from elbowroom.leaks.survey import GRAD_GRAPH, surveying
 from elbowroom.report.leaks import Findings, Full, Kind, Leak
 
 _NODE_BYTES = 2048
@@ -169,7 +170,11 @@ def _leak(ledger: Ledger, growth: Growth) -> Leak:
     place = growth.place
     path = "<new variables>" if place == TOP else ledger.places.text(place)
     nodes = growth.nodes
-    if ledger.places.in_cycle(place):
+    if path == GRAD_CYCLE:
+        kind, fix = Kind.PATH, fixes.GRAD_STUCK
+    elif path.endswith(GRAD_GRAPH):
+        kind, fix = Kind.GRAPH, fixes.GRAD_GROWS
+    elif ledger.places.in_cycle(place):
         stuck = place in ledger.stuck
         kind, fix = (Kind.PATH, fixes.STUCK) if stuck else (Kind.COLLECTOR, fixes.CYCLE)
         fix, nodes = fixes.CONTEXT if "Backward." in path else fix, 0

@@ -17,6 +17,13 @@ CYCLE = (
     "Delete one of its references when you are done, or make one a weakref."
 )
 STUCK = "the collector cannot free this cycle, which passes through native code. Break it by hand."
+_CREATE_GRAPH = (
+    "backward(create_graph=True) leaves a graph in each .grad, and {}. Use "
+    "torch.autograd.grad(loss, inputs, create_graph=True), or set .grad to None after use: call "
+    "zero_grad(), and clear any input that requires a gradient too."
+)
+GRAD_GROWS = _CREATE_GRAPH.format("the next backward adds to it")
+GRAD_STUCK = _CREATE_GRAPH.format("it leads back to the tensor. The collector cannot free that")
 CONTEXT = "a custom function keeps a tensor on `ctx`. Use ctx.save_for_backward for it."
 UNSEEN = (
     "the framework counts this memory, but no tensor that Python can reach has it. Look at "

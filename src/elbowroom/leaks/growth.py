@@ -112,8 +112,10 @@ class Ledger:
 
     def collected(self) -> None:
         """Call after a collection. What it freed is new again if the next step makes it again."""
+        # What outlives a cycle that was freed is in another, and the next reading names that.
+        freed = {place for place, _, owner in self._in_cycles if owner and owner() is None}
         for place, nbytes, owner in self._in_cycles:
-            if owner is not None and owner() is not None:
+            if owner is not None and owner() is not None and place not in freed:
                 self.stuck.add(place)
                 continue
             self._last[place, BYTES] -= nbytes

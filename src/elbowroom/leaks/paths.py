@@ -16,6 +16,8 @@ from elbowroom.leaks.scans import Scan
 ROOT = 0
 """Stands for the id of whatever holds the roots."""
 CYCLE = "<cycle "
+GRAD_CYCLE = f"{CYCLE}Tensor.grad.grad_fn, left by backward(create_graph=True)>"
+"""One graph has many such rings. They share a name, so that readings can be compared."""
 NATIVE = " held by native code>"
 _BUSY = 4
 """Past this many referrers, a library's own object gets only its best path."""
@@ -127,6 +129,9 @@ class Paths:
             cls = type(self.objects[key])
             return module_of(cls) in ("builtins", "collections", "torch"), type_name(cls)
 
+        for parent, edge in ring:
+            if self._scan.graph_gradient(parent) == edge.child:
+                return Edge((GRAD_CYCLE,), parent, Rank.LIBRARY)
         first = min(range(len(ring)), key=preference)
         key, name = ring[first].parent, self._name(ring[first].parent)
         labels = [label for step in ring[first:] + ring[:first] for label in step.edge.labels]
@@ -181,6 +186,13 @@ class Paths:
                 if way.edge.labels != (".grad_fn",)
                 or self.best[way.parent].edge.rank is not Rank.GRAPH
                 or way.parent == self.best[key].parent
+            ]
+        if self._scan.graph_gradient(key):  # each weight of a model leads to every other
+            ways = [
+                way
+                for way in ways
+                if way.parent in (ROOT, self.best[key].parent)
+                or self.best[way.parent].edge.rank is not Rank.GRAPH
             ]
         busy = self.best[key].edge.rank is Rank.LIBRARY and len(ways) > _BUSY
         return [self.best[key]] if busy or is_machinery(obj) or home_of(obj) else ways

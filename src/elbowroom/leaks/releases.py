@@ -17,7 +17,8 @@ from elbowroom.core.errors import BadType
 from elbowroom.core.scopes import decorate
 from elbowroom.devices import host, malloc
 from elbowroom.devices.adapters import CPU, Adapter, unwrapped
-from elbowroom.leaks import frameworks, readings
+from elbowroom.leaks import fixes, frameworks, readings
+from elbowroom.leaks.paths import CYCLE, GRAD_CYCLE
 from elbowroom.leaks.scans import collector_paused
 from elbowroom.leaks.survey import largest, surveying
 from elbowroom.report.leaks import Held, Kind, Released
@@ -112,6 +113,11 @@ def give_back(
             break
     levels.mark(Kind.COLLECTOR.value, ours)
     tensors -= scan(levels.tensor_bytes)
+    left = [thing.path for thing, is_there in things if is_there()]
+    if any([path.startswith(CYCLE) and path != GRAD_CYCLE for path in left]):
+        # A cycle that has been freed may have hidden one that cannot be.
+        things = [one for one in things if not one[1]()] + scan(_largest_things)
+    least = max([thing.nbytes // _TRIFLE for thing, _ in things] + [_TRIFLE])
     for adapter in adapters:
         adapter.empty_cache()
     levels.mark(f"{Kind.ALLOCATOR} (device caches)", ours)
@@ -123,8 +129,10 @@ def give_back(
     held: list[Held] = []
     collected: list[Held] = []
     for thing, is_there in things:
-        if thing.nbytes >= max(things[0][0].nbytes // _TRIFLE, _TRIFLE):
+        if thing.nbytes >= least:
             (held if is_there() else collected).append(thing)
+    if any([thing.path == GRAD_CYCLE for thing in held]):
+        notes += (fixes.GRAD_STUCK,)
     return Released(
         sum(shares.values()), shares, max(tensors, 0), (*held[:_LISTED],), (*collected,), notes
     )

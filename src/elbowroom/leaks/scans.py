@@ -49,6 +49,14 @@ class Scan:
         self.hidden[id(obj)] = links
         return links
 
+    def graph_gradient(self, key: int) -> int | None:
+        """The id of a tensor's gradient, if that has a graph of its own."""
+        gradient = self._linked(key, ".grad")
+        return gradient if gradient and self._linked(gradient, ".grad_fn") else None
+
+    def _linked(self, key: int, label: str) -> int | None:
+        return next((id(one.child) for one in self.hidden.get(key, ()) if one.label == label), None)
+
     def describe(self, tensor: object) -> str:
         return self.by_type[id(type(tensor))].describe(tensor)
 

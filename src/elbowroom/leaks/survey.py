@@ -11,12 +11,13 @@ from elbowroom.devices.adapters import CPU, Buffer
 from elbowroom.leaks import frameworks
 from elbowroom.leaks.containers import Fill, fill_of
 from elbowroom.leaks.heap import Heap
-from elbowroom.leaks.paths import NATIVE, ROOT, Paths
+from elbowroom.leaks.paths import GRAD_CYCLE, NATIVE, ROOT, Paths
 from elbowroom.leaks.places import TOP, Places
 from elbowroom.leaks.roots import Rank
 from elbowroom.leaks.scans import Scan, scanning
 from elbowroom.report.leaks import Held
 
+GRAD_GRAPH = ".<graph of .grad>"
 _SHARED = " (same memory)"
 
 
@@ -45,6 +46,7 @@ class Survey:
         self._holding: dict[int, int] = {}
         """By object, the place under which what it holds is charged."""
         at, charged, closed = {ROOT: TOP}, {ROOT: TOP}, set()
+        gradients = set(map(scan.graph_gradient, paths.best))
         for key, (parent, edge) in paths.best.items():
             obj, place = paths.objects[key], places.below(at[parent], edge.labels)
             is_node = scan.is_node(obj)
@@ -52,6 +54,9 @@ class Survey:
             at[key], charged[key] = place, charged[parent] if inside else place
             if edge.pooled and not inside:
                 charged[key] = places.parents[place]
+            elif is_node and parent in gradients and parent not in closed:
+                # The gradients of a model share one graph, and no part of it is any one's own.
+                charged[key] = places.below(places.roots[place], [GRAD_GRAPH])
             if inside or is_node or edge.pooled or places.in_cycle(place):
                 closed.add(key)
             if not inside:
@@ -125,7 +130,7 @@ class Survey:
         if len(group) > 1:
             what = f"{len(group):,} tensors, up to {what}"
         paths = [self.places.text(top.place)]
-        if every_path:
+        if every_path and not paths[0].startswith(GRAD_CYCLE):  # the rest only go round it
             sharing = dict.fromkeys(self._sharing[top.buffer[1:]], "")
             paths = [path for path in self._paths.every(sharing) if not path.endswith(NATIVE)]
         path = self.places.text(self.places.common([item.charged for item in group]))
@@ -164,5 +169,7 @@ def holders(obj: object) -> list[str]:
         sharing = [key for key, owned in scan.owned.items() for b, _ in owned if b[1:] in own]
         endings = dict.fromkeys(sharing, _SHARED) | {id(obj): ""}
         above = heap.above([obj, *(one for one in heap.holding_memory() if id(one) in endings)])
+        in_ring = scan.graph_gradient(id(obj)) in above.objects
         found = Paths(scan, heap.roots, above).every(endings)
+        found += [GRAD_CYCLE] * (in_ring and GRAD_CYCLE not in found)
     return [path for path in found if not path.removesuffix(_SHARED).endswith(NATIVE)]
