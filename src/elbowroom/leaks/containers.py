@@ -33,6 +33,7 @@ class Bound(NamedTuple):
     steps: float | None
     """From empty to full. None if it has not been filling."""
     reached: bool
+    slots: bool
 
 
 def fill_of(obj: Any, holder: object, depths: Sequence[int]) -> Fill | None:
@@ -81,5 +82,6 @@ def bound_of(fills: Sequence[Fill], steps: int) -> Bound | None:
     # One that starts full of plain tensors can still be filling with graphs.
     for before, now in ((first.items, last.items), (first.graphs, last.graphs)):
         if now > before and not (last.slots and len(fills) == 1):
-            return Bound(last.size, last.size * span / (now - before), now >= last.size)
-    return None if last.slots else Bound(last.size, None, last.items >= last.size)
+            filling = last.size * span / (now - before)
+            return Bound(last.size, filling, now >= last.size, last.slots)
+    return None if last.slots else Bound(last.size, None, last.items >= last.size, False)

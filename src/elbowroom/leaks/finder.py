@@ -163,7 +163,8 @@ def _hoards_graphs(growth: Growth) -> bool:
     bound = growth.bound
     if bound is None or bound.steps is None or bound.reached or not growth.nodes:
         return False
-    return growth.saved > 0 or growth.nodes * bound.steps > _FEW_NODES
+    # A slot may be added to in its turn, as a sum for each class is.
+    return bound.slots or growth.saved > 0 or growth.nodes * bound.steps > _FEW_NODES
 
 
 def _leak(ledger: Ledger, growth: Growth) -> Leak:

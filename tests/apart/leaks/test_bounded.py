@@ -100,7 +100,7 @@ def found():
     ring, unbounded, chained = Ring(BOUND), queue.Queue(), [None] * BOUND
     full, filled = deque(maxlen=2), deque(maxlen=5)
     window, losses = deque(maxlen=100), deque(maxlen=100_000)
-    state = torch.ones(16, 16)
+    state, sums = torch.ones(16, 16), [0] * 10
 
     def act():
         return policy(torch.ones(16, 16))
@@ -120,6 +120,7 @@ def found():
         for one in (window, losses):
             one.append(act().sum())
             one[-1].backward()
+        sums[number] += policy[0].bias.sum()
         chained[number] = state = policy(state)
 
     return er.find_leaks(step)
@@ -177,9 +178,13 @@ def test_graphs_that_backward_has_emptied_leak_only_in_numbers(found, leaks):
     assert ".detach()" in note
 
 
+def test_sums_that_have_each_had_one_turn_are_not_taken_for_a_window(leaks):
+    assert ".detach()" in leaks["sums"].fix
+
+
 def test_windows_that_are_full_are_not_blamed(leaks):
     others = {"kept.rows", "kept.prefilled", "kept.tensor", "chained", "losses"}
-    others |= {"ring.data", "unbounded.queue"}
+    others |= {"ring.data", "unbounded.queue", "sums"}
     assert {path for path in leaks if not path.startswith("cached.")} == {*KNOWN, *others}
 
 
