@@ -26,7 +26,7 @@ CPP := $(wildcard $(NATIVE)/*/*.h $(NATIVE)/*/*.cpp tests/*.cpp tests/pool/*)
 SANITIZE_memory := address,undefined
 SANITIZE_threads := thread
 
-.PHONY: demo test engine browser lint sweep sanitize programs versions newest wheel bench $(SUITES)
+.PHONY: demo test engine browser lint docs sweep sanitize programs versions newest wheel bench $(SUITES)
 
 demo: .venv/demo.stamp
 	$(BIN)/elbowroom demo
@@ -60,6 +60,9 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run -Werror $(CPP) </dev/null
 	$(BIN)/python tools/lint_native.py
+
+docs: .venv/dev.stamp
+	$(BIN)/mkdocs build --quiet
 
 sweep: .venv/dev.stamp sanitize
 	SWEEP=full $(BIN)/python -m pytest tests/test_sweep.py

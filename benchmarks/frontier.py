@@ -8,6 +8,10 @@ Prints Markdown tables for each workload, and saves the figures for tables.py an
   reserved  the most that the allocator held of a card, weights included
   retries   how often the allocator freed its cache to serve a request, in the timed steps
 
+On a card, each contender starts from an empty cache, and two untimed steps refill it. Gradients are
+compared in a run of their own with deterministic algorithms. `save_on_cpu` is a peer too, and two
+more budgets are limits: checkpointing's reserved peak, and the whole card.
+
 A row loses if a peer within its budget is faster, or runs where we refuse. The exit code is 1 if a
 budget was exceeded, changed the gradients, or failed other than by refusing.
 """

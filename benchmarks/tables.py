@@ -102,33 +102,39 @@ def report(result):
 
 
 def summary(found):
-    """One table of all workloads, as in docs/measurements.md. Bold loses to the row's peer."""
+    """The tables of docs/measurements.md: a row for each workload, and a column for each budget."""
 
-    def figures(run, rival=None):
-        if run is None or run.error:
-            return [_failure(run).strip("*") if run else "", ""]
-        loses = rival and not rival.error and round(rival.time, 2) < round(run.time, 2)
-        return [_ratio(run.work), f"**{run.time:.2f}**" if loses else _ratio(run.time)]
+    def cell(result, peer, our):
+        if our is None or our.error:
+            return _failure(our).strip("*") if our else ""
+        if peer is None or peer.error:
+            return _ratio(our.time)
+        loses = round(peer.time, 2) < round(our.time, 2)
+        time = f"**{our.time:.2f}**" if loses else _ratio(our.time)
+        return f"{our.budget / result.base.peak:.0%}: {peer.time:.2f} / {time}"
 
-    rows = []
-    for result in filter(lambda result: result.base, found):
-        base = result.base
-        title = f"{result.title}, {format_size(base.peak)}, {result.base_seconds:.2f} s"
-        title += "" if base is result.plain else f" by {base.name}"
-        for name, peer, our in _rows(result):
-            if our and not our.limit:
-                share = f"{our.budget / base.peak:.0%}"
-                rows.append([title, name, share, *figures(peer), *figures(our, peer)])
-                title = ""
-    header = ["Model, plain step", "Peer or budget", "Memory", "Peer's work", "Peer's time"]
-    return markdown([*header, "Our work", "Our time"], rows)
+    def table(compiled):
+        cells = {
+            result.title: {
+                name: cell(result, peer, our)
+                for name, peer, our in _rows(result)
+                if our and not our.limit and name.startswith("Inductor") == compiled
+            }
+            for result in found
+            if result.base
+        }
+        names = list({name: None for row in cells.values() for name in row})
+        rows = [[key, *[row.get(name, "") for name in names]] for key, row in cells.items() if row]
+        return markdown(["Model", *names], rows) if rows else ""
+
+    return "\n\n".join(filter(None, map(table, (False, True))))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tiny", action="store_true", help="the results of the tiny jobs")
-    parser.add_argument("--summary", action="store_true", help="one table of all workloads")
+    parser.add_argument("--summary", action="store_true", help="all workloads side by side")
     parser.add_argument("--results", type=Path, default=results.FOLDER, metavar="FOLDER")
     args = parser.parse_args()
     saved = results.load(results.folder_of(args.device, args.tiny, args.results))

@@ -104,15 +104,27 @@ def instant_tier(monkeypatch):
 
 
 @pytest.fixture
-def examples():
-    """Gives the code of a page under docs/, and the output that the page shows."""
+def guide(python, folder):
+    """Runs a page of the guide, in a process of its own unless it is given the names that it uses.
 
-    def read(name):
-        page = (Path(__file__).parents[1] / "docs" / name).read_text()
+    It has to print what the page shows, but for figures: those differ among versions.
+    """
+
+    def run(name, **names):
+        page = (Path(__file__).parents[1] / "docs" / "guide" / f"{name}.md").read_text()
         blocks = re.findall(r"```(python|text)\n(.*?)```", page, re.DOTALL)
-        return ["".join(text for kind, text in blocks if kind == one) for one in ("python", "text")]
+        code, shown = ["".join([b[1] for b in blocks if b[0] == one]) for one in ("python", "text")]
+        if names:
+            exec(code, names)
+            return names
+        printed = python(
+            f"import os; os.chdir({str(folder)!r})\n{code}", CUDA_VISIBLE_DEVICES=""
+        ).stdout
+        figures = re.compile(r" *[\d.,]*\d")
+        assert figures.sub("#", printed) == figures.sub("#", shown)
+        return printed
 
-    return read
+    return run
 
 
 @pytest.fixture

@@ -159,11 +159,9 @@ def test_the_table_marks_losses_refusals_and_broken_promises(made_up):
 
 def test_the_summary_marks_a_loss_to_the_peer_of_the_row(made_up):
     made_up.ours[1].time = 1.25
-    assert tables.summary([made_up]).splitlines()[2:5] == [
-        "| toy, 1000 Bytes, 1.00 s | Slow | 60% |  | 1.50 |  | 1.30 |",
-        "|  | Quick | 40% |  | 1.20 |  | **1.25** |",
-        "|  | Half | 50% |  |  | Refused |  |",
-    ]
+    header, _, row = tables.summary([made_up]).splitlines()
+    assert header.startswith("| Model | Slow | Quick | Half |")
+    assert row.startswith("| toy | 60%: 1.50 / 1.30 | 40%: 1.20 / **1.25** | Refused |")
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,7 @@ def imported_by(path, modules):
 
 def test_every_yes_in_the_support_table_names_a_test():
     tests = Path(__file__).parent
-    rows = re.findall(r"\| Yes.*\|(.*)\|", (tests.parent / "docs" / "stacks.md").read_text())
+    rows = re.findall(r"\| Yes.*\|(.*)\|", (tests.parent / "docs" / "limits.md").read_text())
     assert len(rows) > 10
     for cell in rows:
         file, _, name = cell.strip(" `").partition("::")

@@ -7,6 +7,7 @@ import signal
 import sys
 from functools import partial
 from importlib import import_module
+from inspect import signature
 from unittest import mock
 
 import lightning.pytorch as pl
@@ -400,3 +401,16 @@ def test_missing_lightning_is_named(monkeypatch):
     with pytest.raises(ImportError, match="pip install lightning") as caught:
         import_afresh(monkeypatch, ["lightning.pytorch", "pytorch_lightning"])
     assert isinstance(caught.value, er.Error)
+
+
+def test_the_guide(guide):
+    model = make()[1]
+    assert guide("lightning", model=model, loader=batches())["callback"].report.peak_bytes > 0
+    assert ("train", 1) in model.seen
+
+
+def test_it_takes_every_argument_of_a_budget(folder):
+    assert set(signature(er.budget).parameters) <= set(signature(BudgetCallback).parameters)
+    callback = BudgetCallback(extra=TIGHT, offload=folder, offload_limit="1GB", detail=True)
+    check(make, callback)
+    assert callback.report.picture.sites

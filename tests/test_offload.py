@@ -257,13 +257,6 @@ def test_a_dropped_graph_frees_its_offloaded_copies_without_the_collector(folder
         assert tier.space.take(1 << 40).start == 0
 
 
-def test_the_example_in_the_docs(examples, folder, monkeypatch, capsys):
-    monkeypatch.chdir(folder)
-    code, output = examples("offload.md")
-    exec(code, {"__name__": __name__})
-    assert capsys.readouterr().out == output
-
-
 def test_a_copy_of_the_budget_offloads_too(folder):
     train(raw_tower(), fit := er.budget(extra=RAW_ROOM, offload=folder))
     train(raw_tower(), copy := pickle.loads(pickle.dumps(fit)))

@@ -187,12 +187,6 @@ def test_a_record_is_frozen_and_prints_as_one_line():
         er.DeviceInfo("cuda", "T4", None, 7.5)
 
 
-def test_the_page_shows_what_its_example_prints(examples, capsys):
-    source, shown = examples("devices.md")
-    exec(source, {})
-    assert capsys.readouterr().out == shown
-
-
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")
 def test_a_step_on_this_machines_accelerator():
     chosen, where = er.precision(), torch.accelerator.current_accelerator()

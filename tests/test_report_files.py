@@ -216,13 +216,3 @@ def test_a_full_disk_leaves_the_earlier_report(report, tmp_path, monkeypatch):
         report.save(tmp_path / "step.json")
     assert er.Report.load(tmp_path / "step.json") == er.Report()
     assert os.listdir(tmp_path) == ["step.json"]
-
-
-def test_the_example_in_the_docs_prints_what_the_page_shows(
-    examples, tmp_path, monkeypatch, capsys
-):
-    code, output = examples("reports.md")
-    monkeypatch.chdir(tmp_path)
-    exec(code, {})
-    assert capsys.readouterr().out == output
-    assert "Sequential.* (GELU)" in (tmp_path / "step.html").read_text()

@@ -2,8 +2,10 @@
 
 import inspect
 import sys
+import traceback
 import weakref
 from functools import partial
+from inspect import signature
 from pathlib import Path
 
 import peft
@@ -427,3 +429,17 @@ def test_the_import_loads_no_framework(python):
         assert not {"torch", "transformers", "lightning"} & set(sys.modules)
         """
     )
+
+
+def test_it_takes_every_argument_of_a_budget_and_its_advice_is_a_call_of_it(make, folder):
+    assert set(signature(er.budget).parameters) <= set(signature(apply_budget).parameters)
+    trainer = make()
+    apply_budget(trainer, extra="300KB", offload=folder, offload_limit="1GB")
+    with pytest.raises(
+        er.BudgetExceeded, match=r'Try: apply_budget\(trainer, extra=.*limit="1GB"'
+    ) as caught:
+        trainer.train()
+    assert er.__path__[0] not in "".join(traceback.format_exception(caught.value))
+    fit = apply_budget(trainer, extra=TIGHT, detail=True)
+    trainer.train()
+    assert any([site.evictions for site in fit.report.picture.sites])

@@ -45,7 +45,18 @@ class _Exit:
 
 
 class Budget:
-    """A reusable context manager and decorator. Make one with `budget`."""
+    """A reusable context manager and decorator. Make one with `budget`.
+
+    Each entry is a *block*, which may hold one step or a whole loop. A block manages the thread
+    that entered it, and inside another block both ceilings hold. A graph may outlive its block: its
+    backward is then exact, but has no ceiling.
+
+    A `limit` also covers the step of an optimizer whose gradients the block made, inside the block
+    or after it; `extra` covers only one inside. Gradients that were scaled or copied count as the
+    block's until a backward runs outside any block. That step either updates every weight, or
+    raises `BudgetExceeded` and changes nothing. To try it again with more room, put a block with
+    that limit around it.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -81,8 +92,25 @@ class Budget:
     def manage(self, *things: torch.nn.Module | torch.optim.Optimizer) -> None:
         """Let the frozen weights of modules, and the state of optimizers, wait in the tier.
 
-        They move only when room is short, and come back for any use, also outside a block. This
-        needs `offload`, and does nothing under `extra`, which does not count them.
+        This needs `offload`, and does nothing under `extra`, which does not count them. They move
+        only when room is short, and come back for any use, also outside a block or after the budget
+        is gone. Tied weights stay tied. `torch.save`, safetensors and `save_pretrained` fetch one
+        tensor at a time, so saving stays under the limit. Trained weights, gradients, buffers,
+        shared memory and tensors of up to 64 KiB or `min_size` never move.
+
+        | After | A managed tensor stays in memory |
+        |---|---|
+        | `.numpy()`, `pickle`, `deepcopy` | While the array lives, or the copy is being made |
+        | A view or `state_dict` taken before `manage` | While that lives |
+        | `untyped_storage()` or an alias's address, between steps | Until the next step |
+        | `data_ptr()`, `tolist()`, a raw kernel, a CUDA graph's capture | For good |
+
+        The tier has the only copy, so each write to a disk is read back and compared. A read that
+        fails three times raises `CannotRecompute`; a checkpoint can be loaded over it. A signal's
+        handler waits for a transfer or an optimizer's step to end, unless Ctrl-C comes twice.
+
+        Raises:
+            ValueError: FSDP, DeepSpeed or `DTensor` shards the tensors, and moves them itself.
         """
         if not disabled():
             _watch_optimizers()
@@ -132,21 +160,33 @@ def budget(
 ) -> Budget:
     """Run PyTorch code within a ceiling, by evicting saved activations and recomputing them.
 
+    Unless `extra` is given, what the device can give is a ceiling too. On a CPU that is the
+    available memory, within any cgroup limit. While a block with a `limit` is open on CUDA, the
+    process's memory fraction is lowered to it.
+
     Args:
         limit: Ceiling on all that this process holds on the device: reserved bytes on a GPU, the
-            resident size on a CPU. A size such as "20GB", or a share such as "90%". Default: what
-            the device can give.
-        extra: Instead of `limit`, a ceiling on the tensor bytes that the block adds.
-        device: Default: the device that the block computes on.
-        min_size: Tensors at or under this size are never evicted.
-        offload: Where tensors may be offloaded to, if that is cheaper than recomputing them or they
-            have no recipe: a folder on a disk, or "host" for a GPU's pinned host memory. They come
-            back at another address, so kernels must take their pointers anew in backward.
-        offload_limit: The most bytes to offload. Default: nearly all that the disk has free, or
-            half of the host's free memory, shared among the ranks of this machine.
-        detail: Also record modules, source lines and a trace for the report. This slows the step.
+            resident size on a CPU. A size such as "20GB", or a share of the device such as "90%".
+        extra: Instead of `limit`, a ceiling on the tensor bytes that the block adds, gradients and
+            workspaces included. On a CPU it is counted for each thread, and freeing an older tensor
+            adds no room.
+        device: "cpu", "cuda", "cuda:1", an index or a `torch.device`. Tensors elsewhere are left
+            alone. Default: the first GPU that the block computes on. Beside a GPU, work on the CPU
+            is limited only from the first tensor that is saved for backward.
+        min_size: Tensors at or under this size are never evicted. Default: 0.
+        offload: Where tensors may wait, if that is cheaper than recomputing them or they cannot be
+            recomputed: "host" for a GPU's pinned host memory, or a folder that exists. On a CPU the
+            folder has to be on a disk, not tmpfs. The file there has no name, is private, stays out
+            of the page cache, and keeps its largest size while the budget lives. Ranks can share
+            the folder.
+        offload_limit: The most bytes to offload. Default: what the disk has free, less 1 GiB or a
+            twentieth of it; or half of the host's free memory, over `LOCAL_WORLD_SIZE`.
+        detail: Also record modules, source lines and a trace for the report. This slows the step,
+            and changes no decision.
         exact: False allows sums in another order where there is no room otherwise, so that the
-            logits of a large vocabulary need never be whole. The report lists each use.
+            logits of a large vocabulary need never be whole. The head's gradients then differ by
+            about 1e-6 in float32, and by one rounding in bfloat16. Nested budgets all have to allow
+            it.
     """
     if callable(limit):
         raise BadType("a budget decorates with its parentheses: write @budget() or @budget(size).")

@@ -17,12 +17,15 @@ from elbowroom.devices.info import DeviceInfo
 def describe(device: object = None) -> DeviceInfo:
     """What a device is. A device that is not there is an error that names the cause.
 
-    The frameworks that the program has imported are asked, or else the first one installed. That
-    starts their drivers, but for "cpu" and a record nothing is imported or started.
+    The frameworks that the program has imported are asked, or else the first one installed. **That
+    starts their drivers**, so fork, set `CUDA_VISIBLE_DEVICES` and call
+    `jax.distributed.initialize` first. For "cpu" and a record nothing is started. An NVIDIA card
+    that no framework sees is read through NVML.
 
     Args:
-        device: A name such as "cpu", "gpu" or "cuda:1", a card's number, a device of any
-            framework, or a record. Default: the current accelerator, or else the CPU.
+        device: A name ("cpu", "gpu", "cuda:1", "rocm", "mps", "xpu", "xla", "tpu"), a card's
+            number, a device of any framework, or a record. Default: the current accelerator, or
+            else the CPU.
     """
     if isinstance(device, DeviceInfo):
         return device

@@ -1,4 +1,9 @@
-"""MegEngine's switches. The threshold is soft, and holds from `enable()` until `disable()`."""
+"""MegEngine's switches. The threshold is soft, and holds from `enable()` until `disable()`.
+
+If eviction cannot get under it, or only by recomputing more than twice the step, the step goes on
+with one `ThresholdWarning`. Only a full device raises. Both settings read back as integers, and can
+change while enabled.
+"""
 
 from elbowroom import switches as _switches
 from elbowroom.switches import disable, enable, report

@@ -37,7 +37,17 @@ _FLOAT32: Any = _Float32()
 
 
 def supports_bfloat16(device: object = None) -> bool:
-    """Whether the device has native bfloat16. Emulation does not count."""
+    """Whether the device has native bfloat16. Emulation does not count.
+
+    | Kind | Has it | Going by |
+    |---|---|---|
+    | `cuda` | From capability 8.0 | `torch.cuda.is_bf16_supported` |
+    | `rocm` | gfx908, gfx90a, gfx94x, gfx95x, and from gfx11 | rocWMMA and XLA |
+    | `mps` | From macOS 14 | PyTorch's MPS allocator |
+    | `xpu` | With `has_bfloat16_conversions` | `torch.xpu.is_bf16_supported` |
+    | `xla` | Always | PyTorch/XLA's guide to mixed precision |
+    | `cpu` | With AMX or AVX512-BF16 | `/proc/cpuinfo` |
+    """
     return policy.bfloat16(describe(device))[0]
 
 
@@ -56,9 +66,19 @@ def precision(device: object = None, force_half_vae: bool = False) -> Precision:
 
     The choice is logged at level INFO of the logger "elbowroom".
 
+    | Device | UNet, text encoder | VAE | Training |
+    |---|---|---|---|
+    | An accelerator with bfloat16 | float16 | bfloat16 | bfloat16 |
+    | One without, such as a T4 or V100 | float16 | float32 | float16, scaled |
+    | One on which float16 gives NaN, or is unknown | float32 | float32 | float32 |
+    | A CPU | float32 | float32 | bfloat16 where native |
+
+    The third are the GTX 1630 to 1660, T400 to T2000, MX450, MX550 and CMP 30HX. The layout is
+    channels-last on other NVIDIA cards from capability 7.0 and on XPU.
+
     Args:
         device: Anything that `describe` takes.
-        force_half_vae: Run the VAE in float16, at the risk of black images.
+        force_half_vae: Run the VAE in float16, at the risk of black images. An error on a CPU.
     """
     info = describe(device)
     plan = policy.choose(info, force_half_vae)
@@ -106,10 +126,23 @@ class Precision:
     def apply(self, target: _T, role: str | None = None) -> _T:
         """Convert a model or a Diffusers pipeline in place, and return it. It is not moved.
 
+        - Apply it after `torch.jit.script` and `from_pipe`. Hooks cast the latents between a
+          pipeline's parts, and bring back a VAE that SDXL has cast to float16.
+        - Only the kernels of 2-D convolutions become channels-last. Their outputs follow, so
+          `.view` on one needs `.reshape`, and safetensors and `parameters_to_vector` need
+          contiguous copies.
+        - A fused optimizer's gradients and state follow that layout. State is not widened with its
+          weight, so Adam then raises.
+        - Layers that Transformers and Diffusers keep in float32 stay so, as do rotary frequencies.
+        - Refused before anything changes: quantized or sharded weights, values that would overflow
+          float16 (but for a mask), and weights in a shared buffer that would have to widen.
+        - If memory runs out, a second call finishes the job.
+
         Args:
             target: A `torch.nn.Module`, or a pipeline, whose parts get their roles by name.
             role: A lone model's role. The default is "training", which rounds no weight, since
-                `autocast()` makes the narrow copies.
+                `autocast()` makes the narrow copies. It widens half weights that could not be
+                trained.
         """
         role = role if role is None else _checked(role)
         dtypes = {one: self.dtype(one) for one in ROLES}

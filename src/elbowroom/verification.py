@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 def verify(step: Callable[[], object], model: Module, fit: Budget) -> Verdict:
     """Run `step()` plain, plain again and under `fit`, each from the same state, and compare.
 
-    Modules, weights, gradients, optimizers, schedulers, scalers and generators are restored
-    afterwards, also if the step raises.
+    It compares what `step` returns, the model's weights, gradients and buffers, its optimizers'
+    state and the global generators, bit for bit. The plain step has to fit on the device. All state
+    is restored afterwards, as by `largest_batch`.
     """
     require_torch()
     from torch.nn import Module

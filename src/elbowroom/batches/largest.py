@@ -22,17 +22,32 @@ def largest_batch(
 ) -> int:
     """The largest `n` for which `make_step(n)()` was seen to fit, in at most eight runs.
 
-    Modules, weights, gradients, optimizers, schedulers, scalers and generators are restored
-    afterwards, also if the step raises.
+    Make the longest samples that training will meet, put the optimizer's update in the step, and
+    call `zero_grad()` first. Call it outside any budget, and in one process: a refusal on one rank
+    would leave the others waiting. At the largest batch nearly everything is recomputed, so a
+    smaller one usually trains faster.
+
+    Modules, weights, gradients, optimizers, schedulers, scalers, moving averages and generators are
+    restored afterwards, also if the step raises. Their copy waits in a file under `TMPDIR`. Other
+    effects of your code, such as advancing a loader, happen once a run. An optimizer's step on
+    another thread is refused meanwhile.
+
+    The result is exact for `extra` on a CPU, and otherwise within 2%. Under a `limit`, 2% of the
+    room and at least 8 MiB is left for what differs between steps. On a CPU a tenth of the free
+    memory is left alone, and on Linux `RLIMIT_DATA` stops NumPy short of the rest; that covers
+    neither shared memory nor workers.
 
     Args:
         make_step: Makes a batch of `n`, and returns a function that runs one PyTorch step on it.
-        fit: The budget that the real steps will run under. Default: none, so the plain step has
-            to fit in what the device can give.
+        fit: The budget that the real steps will run under. The runs use a copy of it. Default:
+            none, so the plain step has to fit in what the device can give. With
+            `ELBOWROOM_DISABLE`, the plain step has to fit under its ceiling.
         at_most: No larger batch is tried.
 
     Raises:
-        BudgetExceeded: Not even a batch of 1 fits. It lists what could not be evicted.
+        BudgetExceeded: Not even a batch of 1 fits.
+        ValueError: Memory does not grow with `n` and there is no `at_most`, or the step runs no
+            PyTorch operator. In JAX, `.lower(...)` tells whether a batch fits.
     """
     if not callable(make_step) or isinstance(make_step, Budget):
         raise BadType(

@@ -6,18 +6,36 @@ class Error(Exception):
 
 
 class BudgetExceeded(Error, MemoryError):
-    """The step does not fit, even with everything evicted that can be."""
+    """The step does not fit, even with everything evicted that can be.
+
+    Under PyTorch it is also a `torch.OutOfMemoryError`, and comes before the allocation is made. It
+    is also raised when memory that PyTorch did not allocate is seen over the ceiling, or when
+    recomputation has cost 20 times the step itself and 10 modelled seconds. In JAX it comes before
+    anything runs or is donated.
+    """
 
     least_bytes: int | None = None
-    """The least budget that would have got past the point of failure, where that is known."""
+    """A budget that fits the whole step: one forward, its backward and the optimizer's update.
+
+    Where the rest of the step cannot be known, it fits the known part, and the text says that it is
+    only a lower bound. None if the device's own allocator gave out.
+    """
 
 
 class CannotRecompute(Error, RuntimeError):
-    """An evicted tensor cannot be rebuilt exactly, so backward stops instead of guessing."""
+    """An evicted tensor cannot be rebuilt exactly, so backward stops instead of guessing.
+
+    Something that it was made from has changed unseen, or its offloaded copy is damaged. The
+    gradients of that backward are not to be used.
+    """
 
 
 class CannotHold(Error, RuntimeError):
-    """A JAX budget is used where its memory cannot be confirmed."""
+    """A JAX budget is used where its memory cannot be confirmed.
+
+    That is inside `jax.jit` or `jax.vmap`, under a `limit` on a device that gives no counts, or
+    when a plan that several processes share no longer fits.
+    """
 
 
 class MemoryGrew(Error, AssertionError):
@@ -49,7 +67,7 @@ class MissingFramework(Error, ImportError):
 
 
 class CannotBuild(Error, RuntimeError):
-    """The native engine cannot be compiled or loaded for this torch and Python."""
+    """The native engine cannot be compiled for this torch and Python, or fails its self-test."""
 
 
 class ThresholdWarning(UserWarning):

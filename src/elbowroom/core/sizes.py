@@ -35,7 +35,10 @@ class Share:
 
 
 def parse_size(size: Size) -> int:
-    """The bytes in `size`: a whole number, or text such as "2GB", "1.5 GiB" or "512M"."""
+    """The bytes in `size`: a whole number, or text such as "2GB", "1.5 GiB" or "512M".
+
+    Units are powers of 1024, as in `nvidia-smi`. Anything else is a `ValueError`.
+    """
     if isinstance(size, str):
         if match := _SIZE.fullmatch(size.strip().lower()):
             number, prefix = Fraction(match[1]), match[2]

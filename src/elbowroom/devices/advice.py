@@ -1,4 +1,24 @@
-"""Settings that waste memory or defeat a budget: a pure function of a `Machine`."""
+"""`elbowroom doctor` lists settings that waste memory or defeat a budget, each with its fix.
+
+PyTorch and JAX are each tried in a process of their own, for at most 90 s. It builds nothing, and
+exits with 0 whatever it finds.
+
+| Finding | When |
+|---|---|
+| `broken-framework`, `no-framework` | A framework fails to start or is too old, or there is none |
+| `disabled`, `no-compiler` | `ELBOWROOM_DISABLE` is set; the engine cannot be built |
+| `hidden-cards`, `unknown-cards` | NVIDIA cards are masked, or in no certain order |
+| `unused-cards` | A framework cannot see them |
+| `busy-card` | Other processes hold over a tenth of one, and over 1 GiB |
+| `jax-preallocation`, `jax-two-fractions` | JAX would fill a GPU, or has both fractions set |
+| `allocator-fragments` | PyTorch's CUDA allocator runs without `expandable_segments` |
+| `allocator-rounding`, `allocator-splitting` | `PYTORCH_ALLOC_CONF` wastes memory |
+| `allocator-unreadable`, `allocator-shadowed` | It is malformed, or overridden |
+| `no-caching`, `mps-unlimited` | PyTorch's cache, or its limit on a Mac, is off |
+| `cgroup-limit`, `address-space` | A cgroup or `ulimit -v` allows less than the host has |
+| `small-shm` | `/dev/shm` is under 1 GiB |
+| `glibc-malloc` | No better malloc is loaded, and `MALLOC_MMAP_THRESHOLD_` is not set |
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The IPython extension: `%load_ext elbowroom` adds `%release` and `%%budget`."""
+"""`%load_ext elbowroom` adds two magics to IPython.
+
+`%release` is `release`, and also frees the last traceback and the output history. Variables that
+you have named are kept. `%%budget [LIMIT] [--extra SIZE] [--device NAME] [--detail]` runs a cell
+under a budget, and prints the report. That cell cannot use `await` at its top level.
+"""
 
 from __future__ import annotations
 

@@ -47,9 +47,11 @@ else:
 class BudgetCallback(Callback):
     """Runs each training batch under a budget: `training_step`, backward and the optimizer step.
 
-    A `limit` also covers validation, testing and prediction. With `offload`, it manages the module
-    and its optimizers.
-    It serves both `lightning.pytorch` and `pytorch_lightning`, and adds nothing to checkpoints.
+    A `limit` also covers each batch of validation, testing and prediction, which leave the report
+    alone. With `offload`, it manages the module and its optimizers. It serves both
+    `lightning.pytorch` and `pytorch_lightning`, and adds nothing to checkpoints. A trainer takes
+    one. Under `ddp_spawn`, the report is in the process that trained. The `Tuner`'s trials run
+    under it, but `scale_batch_size` recognizes a refusal only on CUDA.
 
     Args:
         limit: As for `er.budget`, or a ready budget. Each keyword of `er.budget` is taken too.

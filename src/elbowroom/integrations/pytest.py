@@ -1,4 +1,22 @@
-"""The pytest plugin. It adds its hook, and loads the rest, only if a test asks for it."""
+"""The pytest plugin is installed with the package, and does nothing until a test asks.
+
+| Marker or option | Fails a test if |
+|---|---|
+| `elbowroom_no_leaks(warmup=2, repeats=3, tolerance=0)` | Its body leaks, the allocator apart |
+| `elbowroom_peak(size, device=None, resident=False)` | Its body adds more than `size` at once |
+| `elbowroom_compiles(limit)` | Its body compiles one function more often |
+| `--elbowroom-no-leaks` | It leaks, marked or not |
+| `--elbowroom-warmup N`, `--elbowroom-repeats N` | (The counts for markers that give none) |
+| `--elbowroom-off` | (Ignores the markers) |
+
+A leak test runs its body repeatedly with the same fixtures. What it added to `monkeypatch`,
+`caplog`, `recwarn` and mocks' call lists is taken back between runs.
+
+A peak is in tensor bytes, on the accelerator that the test used or else the CPU, where PyTorch
+counts the test's thread alone. If nothing counts them, or with `resident`, it is the rise in the
+resident size, and a clear rise past the limit always fails. The marker resets peak counters. JAX's
+on a GPU cannot be reset, so a test is skipped if an earlier peak hides its own.
+"""
 
 from __future__ import annotations
 

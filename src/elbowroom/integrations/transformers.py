@@ -33,19 +33,33 @@ def apply_budget(
 ) -> Budget:
     """Run each `training_step` of `trainer` under a budget, and return the budget.
 
-    A block is the forward and backward of one micro-batch. A `limit` also covers the
-    optimizer's step, and `evaluate` and `predict` with their generation. With `offload`, it manages
-    the trainer's models and optimizer.
+    A block is the forward and backward of one micro-batch. A `limit` also covers the optimizer's
+    step, and `evaluate` and `predict` with their generation, which leave the report alone. Saving
+    and resuming are outside it. With `offload`, it manages the trainer's models and optimizer. A
+    second call replaces the first one's budget.
 
-    If the model checkpoints its layers, as TRL's do by default, the budget takes that job over
-    after one micro-batch, where the result is the same. It logs once whether it did.
+    If the model checkpoints its layers, the budget watches one micro-batch, and then takes that job
+    over without changing any setting. It logs once whether it did. Checkpointing stays on if:
 
-    A second call replaces the first one's budget.
+    - A layer makes a tensor that cannot be recomputed or evicted, as `topk` or a custom kernel
+      does.
+    - A layer's weights, buffers or attributes change in the step, as with batch norm or FSDP.
+    - A tensor that a layer saved is overwritten, or a second run might not repeat the first.
+    - The checkpoint is reentrant, selective or offloading, or the layers are compiled or under
+      other saved-tensor hooks.
+
+    A layer is watched again when one of its modules is replaced or changes mode.
 
     Args:
         trainer: A `Trainer`, or an instance of a subclass such as TRL's.
         limit: As for `er.budget`, or a ready budget. Each keyword of `er.budget` is taken too.
-        keep_checkpointing: Leave the model's activation checkpointing to run as it is.
+        keep_checkpointing: Leave checkpointing to run as it is. Give it if a layer does one of
+            those things only in a rare branch, or needs to run twice for Python state that the
+            watch cannot see: outside its modules, over three levels deep, or in an array of over 64
+            KiB.
+
+    Raises:
+        ValueError: The trainer would use `DataParallel`.
     """
     try:
         from transformers import Trainer

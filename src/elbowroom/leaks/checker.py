@@ -23,11 +23,14 @@ _Known = dict[Buffer, "ref[object]"]
 
 
 class MemoryChecker:
-    """Compares each checkpoint with the one before.
+    """Compares each checkpoint with the one before: `allocated` and `peak_reserved` must not rise.
+
+    `history` has the readings. Under `warming_up` or `profiling`, it only moves its baseline.
 
     Args:
         device: As for `snapshot`.
-        tolerance: The growth from one checkpoint to the next that is allowed.
+        tolerance: The growth from one checkpoint to the next that is allowed. Allow one batch if a
+            loader fetches ahead, as the Transformers `Trainer`'s does.
         verbose: Print each reading.
         device_wide: Also fail when the use of the whole device grows, by whichever process.
     """

@@ -39,10 +39,19 @@ def find_leaks(
 ) -> Findings:
     """Call `step()` `warmup + repeats` times, and report what grew steadily over the repeats.
 
+    A place leaks if it never shrank, grew in at least two repeats, and has not stopped. So a leak
+    at every tenth step needs `repeats=30`, and a cache that is still filling needs a longer
+    warm-up. NumPy arrays and byte strings count from 1 KiB. Growth with no path is reported from 1
+    MiB a step in workers or outside tensors, and from 16 MiB in the allocator.
+
+    A `deque`, queue or list of fixed length that is still filling leaks if its tensors carry
+    graphs, unless backward has run and they will come to at most 10,000 nodes. Otherwise it is
+    among the `notes`.
+
     Args:
         step: One step, with no arguments. Its result is dropped.
         warmup: Calls under `warming_up`, in which anything may grow.
-        repeats: Calls that are measured. To be found, a leak must show in two of them.
+        repeats: Calls that are measured.
         tolerance: Leaks of no more than this a step are left out, unless a graph grows.
     """
     if not callable(step):

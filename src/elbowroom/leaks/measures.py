@@ -80,7 +80,11 @@ class Measure:
 
 
 def measure(label: str | None = None, *, device: object = None) -> Measure:
-    """Log the change in memory over a block or a call, at level INFO of the logger "elbowroom"."""
+    """Log the change in memory over a block or a call, at level INFO of the logger "elbowroom".
+
+    It has `before`, `after` and `change_bytes`: the change in `allocated`, or in `resident` where
+    there are no tensors.
+    """
     if callable(label):
         raise BadType(
             "measure decorates with its parentheses: write @measure() or @measure(label)."

@@ -21,6 +21,14 @@ _PADDLE_PLACE = re.compile(r"place\((.*)\)")
 def snapshot(device: object = None) -> Snapshot:
     """Read a device's memory. It starts no device, collects nothing and resets no peak.
 
+    On a CPU, `allocated` is live tensors, each storage once, the device is the host or the tightest
+    cgroup, and only Paddle counts reserved bytes and peaks. With several frameworks, peaks are
+    sums.
+
+    NVML numbers cards differently from CUDA. Before CUDA has started, a card's own figures are None
+    unless there is one card, `CUDA_VISIBLE_DEVICES` has UUIDs, or `CUDA_DEVICE_ORDER` is
+    `PCI_BUS_ID`.
+
     Args:
         device: A name such as "cpu" or "cuda:1", a card's number, or a device of any framework.
             Default: the accelerator that the program is using, or else the CPU.

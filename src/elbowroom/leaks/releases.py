@@ -68,12 +68,20 @@ class Levels:
 def release(*functions: object, backends: bool = False) -> Released:
     """Clear compile caches, collect, empty the allocators' caches and trim the heap.
 
-    Live arrays and compiled functions keep working, and no variable of yours is touched.
+    The caches are those of `jax.jit`, `torch.compile`, `paddle.jit.to_static` and `clear_caches`.
+    JAX keeps its device pool. Live arrays and compiled functions keep working, and no variable of
+    yours is touched.
 
     Args:
-        functions: Clear only the compile caches of these, and of the functions that they wrap.
-        backends: Also drop JAX's clients. Arrays committed to a device before and after that
-            cannot be mixed.
+        functions: Clear only the compile caches of these, and of the functions that they wrap. For
+            a module, that includes others of its class.
+        backends: Also drop JAX's clients. Arrays committed to a device before and after that cannot
+            be mixed.
+
+    Returns:
+        `freed_bytes`, the measured drop in the resident size and in reserved bytes; `steps`, which
+            divides it; `tensor_bytes`, the tensors that died; and `held`, the largest variables
+            left.
     """
     _check(functions)
     return give_back(functions, backends)
@@ -214,6 +222,9 @@ class Releasing:
 
 
 def releasing(*functions: object, backends: bool = False) -> Releasing:
-    """`release` on the way out of a block or a call, after an exception too."""
+    """`release` on the way out of a block or a call, after an exception too.
+
+    Its `.result` names no holders, to be quick.
+    """
     _check(functions)
     return Releasing(functions, backends)

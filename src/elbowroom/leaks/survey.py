@@ -160,8 +160,19 @@ def surveying(
 def holders(obj: object) -> list[str]:
     """Every path that keeps `obj` alive, such as `trainer.history['loss'][3]`, the best first.
 
-    There is a path through each reference that leads to it. For a tensor the list has the paths to
-    other tensors over the same memory too. It holds only text.
+    There is a path through each reference that leads to it, but only the best to a class, a
+    function or a library's shared object. What you could not type is in angle brackets:
+
+    | In a path | Means |
+    |---|---|
+    | `<locals of train>.x` | A variable of a call, running or kept by a traceback or generator |
+    | `.<closure of f>.x`, `.<lru_cache of f>[n]` | What `f` has captured, or its cache keeps |
+    | `.grad_fn.<MulBackward0>.saved_self` | Saved by that node, anywhere in the graph |
+    | `.<graph of .grad>` | The graphs of all gradients under that variable |
+    | `.<key 0>`, `[<Parameter 0>]` | A dictionary's first key, and the value under it |
+    | `<cycle A.b.a>` | Nothing leads here but the cycle itself |
+    | `<T held by native code>` | C code, or an expression in progress, holds it |
+    | `(same memory)` | Another tensor over the same storage |
     """
     with scanning([*frameworks.loaded(), frameworks.HostArrays()]) as scan:
         heap = Heap(scan, None, obj)

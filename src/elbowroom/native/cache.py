@@ -1,7 +1,12 @@
-"""Where compiled binaries are kept.
+"""Where compiled binaries are kept: one for each torch, Python, platform and state of the sources.
 
 Each key has a folder of its own. A binary arrives there by one rename, under a name that holds the
-digest of its bytes, so a reader needs no lock and can tell a damaged file before mapping it.
+digest of its bytes, so a reader needs no lock and can tell a damaged file before mapping it. Of
+ranks that start together, one compiles. If the cache is read-only, full or mounted `noexec`, a
+private folder under `TMPDIR` is used.
+
+A binary that another user could replace is not loaded. It and its folder must belong to this user
+or to root and be writable by no other, and a folder above that all can write needs the sticky bit.
 """
 
 from __future__ import annotations

@@ -22,7 +22,9 @@ class ReportData:
     """What `budget_bytes` and `peak_bytes` count."""
     budget_bytes: int = 0
     peak_bytes: int = 0
+    """The highest level seen, workspaces included."""
     evictions: int = 0
+    """Storages that were dropped, packed or offloaded."""
     recomputed_ops: int = 0
     offloaded_bytes: int = 0
     recompute_share: float = 0.0
@@ -30,15 +32,15 @@ class ReportData:
     kept_bytes: dict[str, int] = field(default_factory=dict)
     """The block's tensors in memory as backward began, by the reason each was there."""
     notes: tuple[str, ...] = ()
-    """Parts of the block that ran unmanaged."""
+    """Parts of the block that the budget had no say in."""
     packed_bytes: int = 0
     """The size of the evicted tensors that were kept in a smaller form."""
     planned_steps: int = 0
     """Steps that were recognised, and followed a plan."""
     refusal: str | None = None
-    """What did not fit, if the block's last step was refused."""
+    """What did not fit and what to change, if the block's last step was refused."""
     least_bytes: int | None = None
-    """The least budget that would have got past that, where it is known."""
+    """As that of `BudgetExceeded`."""
     tier: str | None = None
     """The tier that tensors could be offloaded to, and its measured speed."""
     waited_seconds: float = 0.0
@@ -49,7 +51,11 @@ class ReportData:
     """Those of them that summed in another order, as `exact=False` allows."""
     device_bytes: dict[str, int] = field(default_factory=dict)
     tier_bytes: dict[str, int] = field(default_factory=dict)
-    """These two are by kind, where the picture's step had the most tensor bytes in both places."""
+    """These two are by kind, at the operator with the most tensor bytes in both places together.
+
+    The kinds are "weights", "gradients", "state" and "activations", and on the device also "rest".
+    Under `extra`, only activations are told apart in the tier. Both are empty for JAX.
+    """
 
     @cached_property
     def picture(self) -> Picture:

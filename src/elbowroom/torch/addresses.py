@@ -1,4 +1,8 @@
-"""Finding, by their values, the addresses that a custom function keeps for its backward."""
+"""Finding, by their values, the addresses that a custom function keeps for its backward.
+
+A rebuilt tensor has another address, so every tensor that one of these points into stays in place.
+An address may be an integer, a float, or eight bytes of a buffer or of a small integer tensor.
+"""
 
 from __future__ import annotations
 

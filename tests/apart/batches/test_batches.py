@@ -107,13 +107,6 @@ def test_the_batch_has_run_and_goes_on_fitting_and_the_next_does_not(name):
     assert not job.fits(n + 1, budget("1MB"))
 
 
-def test_the_page_shows_what_its_example_prints(examples, capsys):
-    source, shown = examples("batches.md")
-    exec(source, {})
-    # From torch 2.16, the backward of the loss takes one temporary fewer.
-    assert capsys.readouterr().out == (shown if torch.__version__ < "2.16" else "2047\n")
-
-
 @pytest.mark.parametrize("fails", [False, True])
 def test_generators_and_gradients_are_restored_and_errors_pass(fails):
     job, seen = mlp(), []

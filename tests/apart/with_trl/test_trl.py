@@ -91,3 +91,8 @@ def test_unchanged_scripts_through_elbowroom_run(python):
     )
     assert "evictions" in done.stderr
     assert "takes over" not in done.stderr
+
+
+def test_the_guide(make, said, guide):
+    assert guide("trainer", trainer=make(lora=True))["fit"].report.peak_bytes > 0
+    assert "takes over" in said()[0]

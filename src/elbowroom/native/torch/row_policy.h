@@ -1,4 +1,10 @@
 // When an operator is put off: which rows are as long as a vocabulary, and whether room is short.
+//
+// No model is known by name. A vocabulary is any length from 512 up that `log_softmax` was given,
+// or that a product made from rows under a quarter as long and that no layer has. A chain starts
+// where there is no room, without evicting, for twice a result of 32 rows or more. The head's
+// product is put off only if its result, its gradient and half as much again do not fit, so a
+// larger budget stays exact.
 #pragma once
 
 #include <set>

@@ -1,7 +1,9 @@
 """An optimizer's step under a budget. It is all or nothing.
 
 A step is covered if it runs inside a block, or if a block with a `limit` made its gradients.
-PyTorch's own optimizers run in `pieces`, and any other is run `whole`.
+PyTorch's own optimizers run in `pieces`. Any other, a subclass with its own `step`, a compiled step
+and one with sparse gradients run `whole`. A step inside backward, in a `fullgraph` or in a CUDA
+graph is left as it is.
 """
 
 from __future__ import annotations
