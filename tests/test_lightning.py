@@ -403,6 +403,7 @@ def test_missing_lightning_is_named(monkeypatch):
     assert isinstance(caught.value, er.Error)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # of Lightning's default logger
 def test_the_guide(guide):
     model = make()[1]
     assert guide("lightning", model=model, loader=batches())["callback"].report.peak_bytes > 0

@@ -248,12 +248,12 @@ def test_every_open_budget_has_to_allow_it():
 
 
 def test_a_refusal_says_if_inexact_would_have_helped():
-    with pytest.raises(er.BudgetExceeded, match=r"With exact=False \(--inexact"):
+    with pytest.raises(er.BudgetExceeded, match=r"Try: er.budget\(.*exact=False\)"):
         run(Head, 0.5)
     for share, exact in ((0.001, True), (0.02, False)):
         with pytest.raises(er.BudgetExceeded) as caught:
             run(Head, share, exact=exact)
-        assert "exact=False" not in str(caught.value)
+        assert "of logits" not in str(caught.value)
 
 
 def test_the_logits_of_many_losses_are_evicted():
@@ -417,7 +417,7 @@ def test_the_command_fits_with_inexact_what_it_refuses_without(python, tmp_path)
     limit = int(python(source).stdout) - 7 * LARGE_LOGITS
     plain = torch.load(tmp_path / "gradient.pt")
     command = "-m", "elbowroom", "run", f"--budget={limit}"
-    assert "--inexact for elbowroom run" in python(source, command=command, code=1).stderr
+    assert "--inexact ...  # saves" in python(source, command=command, code=1).stderr
     done = python(source, command=(*command, "--inexact"))
     assert int(done.stdout) <= limit
     assert re.search(r"operators ran a few rows at a time\n  summed in another order", done.stderr)

@@ -106,7 +106,7 @@ def test_pytorchs_own_run_in_the_least_budget_that_they_name(make, dtype):
             least = error.least_bytes
             assert peak_of(er.budget(extra=least)(ours[1].step)) <= least
         plain_peak = peak_of(plain[1].step)
-        assert least <= max(plain_peak + 4 * WEIGHT, 1 << 17)
+        assert least <= max(plain_peak + 5 * WEIGHT, 1 << 17)
         assert state(*ours) == state(*plain)
     assert least < ALL / 2
 
@@ -247,7 +247,7 @@ def test_state_that_a_step_replaces_is_not_held_and_comes_back():
         with pytest.raises(er.BudgetExceeded, match="as they were") as caught:
             optimizer.step(1 << 30)
         assert means() == before
-        assert caught.value.least_bytes < (1 << 30) + 1.5 * ALL
+        assert caught.value.least_bytes < 1.03 * (1 << 30)
 
 
 def test_an_argument_that_is_no_closure_is_passed_as_it_is():

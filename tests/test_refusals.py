@@ -280,7 +280,7 @@ def test_torch_func_is_named_as_the_cause():
     gradient = torch.func.grad(lambda weights: torch.func.functional_call(model, weights, ()))
     fit = er.budget(extra=16 * ACTIVATION)
     problem, _, change = str(refusal(fit, partial(gradient, weights))).split("\n")[:3]
-    assert "The cause: what torch.func saves" in problem
+    assert "The cause: what torch.func saved" in problem
     assert change.startswith("Try: torch.autograd.grad(loss, weights)")
     with fit:
         torch.autograd.grad(model(), list(weights.values()))
@@ -304,7 +304,6 @@ def test_checkpointing_is_noted_and_other_hooks_are_not_taken_for_it(reentrant):
 @pytest.mark.parametrize("build", [Tower, partial(raw_tower, depth=4)])
 def test_detail_changes_no_decision(build):
     def outcomes(extra, detail):
-        gc.collect()  # the graphs of earlier tests
         fit, found = er.budget(extra=extra, detail=detail), []
         for _ in range(3):
             try:
@@ -317,6 +316,7 @@ def test_detail_changes_no_decision(build):
         return found
 
     seen = []
+    gc.collect()  # the graphs of earlier tests
     for extra in range(3 * ACTIVATION, 9 * ACTIVATION, ACTIVATION // 2 + WIDTH):
         seen += (plain := outcomes(extra, False))
         assert outcomes(extra, True) == plain

@@ -64,7 +64,7 @@ def test_the_page_opens_in_chromium_with_no_error_and_no_request(report, refused
 
         page.goto((tmp_path / "refused.html").as_uri())
         assert page.inner_text("h1") == "The step did not fit in 256.0 KiB"
-        for text in ("the program still refers to it", "Raise the budget", "detail=True"):
+        for text in ("the program still refers to it", "Try: er.budget(extra=", "detail=True"):
             assert text in page.inner_text("body")
         assert "In the tier" not in page.inner_text("body")
 

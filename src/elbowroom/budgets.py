@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, ParamSpec, Self, TypeVar
 
 from elbowroom.core.calls import Call
-from elbowroom.core.errors import BadType, BadValue, MissingFramework
+from elbowroom.core.errors import BadType, BadValue, BudgetExceeded, MissingFramework
 from elbowroom.core.frameworks import disabled, require_torch
 from elbowroom.core.scopes import decorate
 from elbowroom.core.settings import Settings
 from elbowroom.core.sizes import Size, parse_limit, parse_size
-from elbowroom.core.tracebacks import our_frames_hidden
+from elbowroom.core.tracebacks import hide_our_frames
 from elbowroom.report.record import Report
 
 if TYPE_CHECKING:
@@ -75,8 +75,11 @@ class Budget:
         self._settings.detail = detail
 
     def __enter__(self) -> Self:
-        with our_frames_hidden:
+        try:  # Ctrl-C could stop any call after this one, and leave the block open
             open_block(self._settings, id(self), partial(setattr, self, "report"))
+        except BudgetExceeded as error:
+            hide_our_frames(error)
+            raise
         return self
 
     if TYPE_CHECKING:

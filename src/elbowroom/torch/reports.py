@@ -32,18 +32,18 @@ _CHECKPOINT = Unmanaged(
 _PARTS = (
     _HOOKS,
     Unmanaged(
-        "what torch.func saves for backward cannot be evicted",
+        "what torch.func saved for backward was unmanaged, and was kept",
         "torch.autograd.grad(loss, weights)",
         "in place of torch.func",
     ),
     Unmanaged(
-        "sparse, nested and subclass tensors that are saved cannot be evicted",
+        "sparse, nested and subclass tensors were saved, and were kept",
         "torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)",
         "around the layers that make them",
     ),
     Unmanaged(
-        "a compiled graph that runs whole, as a CUDA graph or from a C++ wrapper, keeps all that "
-        "it saves",
+        "a compiled graph ran whole, as a CUDA graph or from a C++ wrapper, so what it saved was "
+        "kept",
         "torch.compile(model)",
         "with no mode or options",
     ),
