@@ -22,8 +22,9 @@ CPU_OPTIONS = {
     "xla_disable_hlo_passes": "cse_barrier_expander",
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
-FREE = """broadcast_in_dim concatenate convert_element_type copy dynamic_slice elbowroom_mark gather
-iota optimization_barrier pad reshape rev slice split squeeze stop_gradient transpose""".split()
+FREE = """broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice
+elbowroom_mark gather iota optimization_barrier pad reshape rev slice split squeeze stop_gradient
+transpose""".split()
 
 
 def nbytes(compiled):

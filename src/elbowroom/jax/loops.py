@@ -3,7 +3,8 @@
 A step can hand over anything from all its residuals to just its carry. With two levels, only every
 n-th carry is kept, and each chunk runs forward again just before its backward, so that memory falls
 to the square root of the length (Chen et al. 2016, "Training Deep Nets with Sublinear Memory
-Cost"). To land between two such ways, the first steps take one and the last steps the other.
+Cost"). The steps that are left over make a shorter chunk of their own. To land between two such
+ways, the first steps take one and the last steps the other.
 """
 
 from __future__ import annotations
@@ -42,8 +43,8 @@ class LoopPlanner:
             return self._nodes((Stretch(step, self._loop.length),))
         room = share * (total(self.pair.residuals) + self.pair.backward.working)
         ways = self._ways
-        best = min(ways, key=lambda way: (max(self._nbytes(way), room), _work(way).cost))
-        splits = [way for way in self._splits(room) if self._nbytes(way) <= room]
+        best = min(ways, key=lambda way: (max(_nbytes(way), room), _work(way).cost))
+        splits = [way for way in self._splits(room) if _nbytes(way) <= room]
         split = min(splits, key=lambda way: _work(way).cost, default=best)
         saving = _work(best).cost - _work(split).cost
         return self._nodes(split if saving > _WORTH_A_SPLIT * self.pair.forward.work.cost else best)
@@ -69,36 +70,22 @@ class LoopPlanner:
     def _ways(self) -> list[Way]:
         length = self._loop.length
         ways: list[Way] = [(Stretch(step, length),) for step in self._steps]
-        for step in self._steps:
-            for chunk in _chunks(step, length):
-                rest = length % chunk
-                ways.append(
-                    (Stretch(step, length - rest, chunk), Stretch(step, rest))[: 1 + bool(rest)]
-                )
-        return ways
+        return ways + [_chunked(one, length) for one in self._steps if length > 3 and one.stacked]
 
     def _splits(self, room: float) -> Iterator[Way]:
         """The leaner way comes first, so that its backward finds the other's stacks gone."""
         length = self._loop.length
-        lean = [way[0] for way in self._ways if self._nbytes(way) <= room]
-        rich = [step for step in self._steps if self._nbytes((Stretch(step, length),)) > room]
+        lean = [way[-1] for way in self._ways if _nbytes(way) <= room]
+        rich = [step for step in self._steps if _nbytes((Stretch(step, length),)) > room]
         for first in lean:
             unit, each = first.chunk or 1, first.nbytes / first.steps
             for step in rich:
-                spare = room - max(first.working, step.peak) - length * scans.moved(step)
+                spare = room - max(first.working, Stretch(step, length).working)
                 gain = total(step.stacked) - each
                 if gain > 0:
                     steps = math.ceil((length - (spare - length * each) / gain) / unit) * unit
                     if 0 < steps < length:
                         yield replace(first, steps=steps), Stretch(step, length - steps)
-
-    def _nbytes(self, way: Way) -> int:
-        return sum([stretch.nbytes for stretch in way]) + self._working(way)
-
-    def _working(self, way: Way) -> int:
-        """Cutting the slices and joining the stacks copies them."""
-        copies = scans.moved(way[0].step) * (self._loop.length if len(way) > 1 else 1)
-        return max([stretch.working for stretch in way]) + copies
 
     def _nodes(self, way: Way) -> tuple[Node, Node]:
         pair, joined, loop, back = self.pair, self._joined, self._loop, self._back
@@ -131,21 +118,30 @@ class LoopPlanner:
             inputs=[*constant.values(), *carry, *sliced.values(), *handed],
             run=partial(scans.backward, stretches, [*constant], [*sliced]),
             bodies=(),
-            working=self._working(way),
+            working=_working(way),
             recomputed=_work(way),
             evictions=sum(map(_evictions, way)),
         )
         return first, second
 
 
-def _chunks(step: Step, length: int) -> list[int]:
-    """The chunk that needs least, and the nearest that leaves no remainder."""
-    each = total(step.stacked) + scans.moved(step)
-    if length < 4 or not each:
-        return []
-    best = min(max(round(math.sqrt(length * total(step.rerun.carried) / each)), 2), length // 2)
-    even = [n for n in range(max(best // 4, 2), min(4 * best, length // 2) + 1) if length % n == 0]
-    return [best, min(even, key=lambda n: abs(math.log(n / best)), default=best)]
+def _chunked(step: Step, length: int) -> Way:
+    """In the chunks that need least. The short one is first, so its backward runs last."""
+    carried, each = total(step.rerun.carried), max(total(step.stacked), 1)
+    near = min(math.isqrt(length * carried // each), length // 2)
+    sizes = range(max(near // 2, 2), min(2 * near + 2, length // 2) + 1)
+    chunk = min(sizes, key=lambda n: (math.ceil(length / n) * carried + n * each, length % n))
+    rest = length % chunk
+    whole = Stretch(step, length - rest, chunk)
+    return (Stretch(step, rest, rest), whole) if rest else (whole,)
+
+
+def _nbytes(way: Way) -> int:
+    return sum([stretch.nbytes for stretch in way]) + _working(way)
+
+
+def _working(way: Way) -> int:
+    return max([stretch.working for stretch in way])
 
 
 def _work(way: Way) -> Work:

@@ -1,20 +1,28 @@
-"""Running a scan and its backward scan again, with other values stacked between them."""
+"""Running a scan and its backward scan again, with other values stacked between them.
+
+The steps are divided among several loops. Each reads and writes its rows of the scan's whole
+stacks in place, since cutting the stacks up and joining them again would copy them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
+from jax.interpreters import ad
 
 from elbowroom.jax.graph import Env, Loop, Node, Value, Work, bound, read, run, total
 from elbowroom.jax.pairs import GIVEN, Joined
-from elbowroom.jax.schedule import Schedule
+from elbowroom.jax.schedule import Schedule, tie
 
 Arrays = list[Any]
+State = tuple[Arrays, Arrays]
+"""A scan's carry, and its stacked results as far as they are written."""
+_T = TypeVar("_T")
 
 
 @dataclass(eq=False)
@@ -37,41 +45,30 @@ class Step:
         return Rerun(self)
 
     def forward(
-        self, constants: Arrays, carry: Arrays, slices: Arrays, steps: int, stacked: list[Value]
-    ) -> tuple[Arrays, tuple[Arrays, Arrays]]:
-        """The last carry, the loop's own stacks, and those of `stacked`."""
-        graph, count = self.schedule.graph, self.loop.carries
+        self, constants: Arrays, state: State, slices: Arrays, at: Any
+    ) -> tuple[State, Env]:
+        graph, (carry, stacks) = self.schedule.graph, state
+        env = bound(self.joined.inputs, [*constants, *carry, *_rows(slices, at)])
+        results = read(run(graph.nodes[: graph.turn], env), self.joined.results)
+        return (results[: len(carry)], _written(stacks, results[len(carry) :], at)), env
 
-        def body(carry: Arrays, slices: Arrays) -> tuple[Arrays, tuple[Arrays, Arrays]]:
-            env = bound(self.joined.inputs, [*constants, *carry, *slices])
-            results = read(run(graph.nodes[: graph.turn], env), self.joined.results)
-            return results[:count], (results[count:], read(env, stacked))
-
-        return _scan(self.loop, body, carry, slices, steps)
-
-    def backward(
-        self, constants: Env, carry: Arrays, slices: Env, steps: int
-    ) -> tuple[Arrays, Arrays]:
-        first, count = self.back.constants, self.back.carries
-        carried = [one for one, place in self.joined.own.items() if first <= place < first + count]
-
-        def body(carry: Arrays, arrays: Arrays) -> tuple[Arrays, Arrays]:
-            env = constants | bound(carried, carry) | bound(slices, arrays)
-            results = read(self.schedule.backward(env), self.joined.gradients)
-            return results[:count], results[count:]
-
-        return _scan(self.back, body, carry, list(slices.values()), steps)
+    def backward(self, given: Env, state: State, at: Any) -> State:
+        first, (carry, stacks) = self.back.constants, state
+        places = range(first, first + len(carry))
+        carried = [one for one, place in self.joined.own.items() if place in places]
+        results = read(self.schedule.backward(given | bound(carried, carry)), self.joined.gradients)
+        return results[: len(carry)], _written(stacks, results[len(carry) :], at)
 
 
 class Rerun:
     """Forward's steps a second time, to stack for a few of them what backward needs."""
 
     def __init__(self, step: Step) -> None:
-        self._step, joined, loop = step, step.joined, step.loop
+        joined, loop = step.joined, step.loop
         flow = step.schedule.flow
         graph = flow.graph
         ins = joined.inputs[loop.constants : loop.constants + loop.carries]
-        self._next = dict(zip(ins, joined.results, strict=False))
+        following = dict(zip(ins, joined.results, strict=False))
         self.carried: list[Value] = []
         """The carries that it depends on. They are kept at the start of each chunk."""
         self.pinned: list[Value] = []
@@ -88,7 +85,7 @@ class Rerun:
                 self.given.append(value)
             elif maker is None:
                 self.carried.append(value)
-                todo.append(self._next[value])
+                todo.append(following[value])
             elif maker in flow.pinned and maker.name != GIVEN:
                 self.pinned.append(value)
             else:
@@ -97,15 +94,11 @@ class Rerun:
         self.nodes = [node for node in graph.nodes if node in nodes]
         self.work = sum([node.work for node in self.nodes], Work())
         self.places = [ins.index(value) for value in self.carried]
+        self._following = [following[value] for value in self.carried]
 
-    def __call__(self, constants: Env, carry: Arrays, slices: Env, steps: int) -> Env:
-        step = self._step
-
-        def body(carry: Arrays, arrays: Arrays) -> tuple[Arrays, Arrays]:
-            env = run(self.nodes, constants | bound(self.carried, carry) | bound(slices, arrays))
-            return read(env, map(self._next.__getitem__, self.carried)), read(env, step.stacked)
-
-        return bound(step.stacked, _scan(step.loop, body, carry, [*slices.values()], steps)[1])
+    def __call__(self, given: Env, carry: Arrays) -> tuple[Arrays, Env]:
+        env = run(self.nodes, given | bound(self.carried, carry))
+        return read(env, self._following), env
 
 
 @dataclass(frozen=True)
@@ -117,72 +110,96 @@ class Stretch:
     chunk: int = 0
     """If not 0, only the carry at the start of each chunk of this many steps is kept."""
 
+    @property
+    def _each_chunk(self) -> list[Value]:
+        return self.step.rerun.carried if self.chunk else []
+
+    @property
+    def _each_step(self) -> list[Value]:
+        return self.step.rerun.pinned if self.chunk else self.step.stacked
+
+    @property
+    def _chunks(self) -> int:
+        return self.steps // self.chunk if self.chunk else 0
+
     @cached_property
     def handed_over(self) -> list[Value]:
         """What `forward` gives to `backward`."""
-        if not self.chunk:
-            return [value.stacked(self.steps) for value in self.step.stacked]
-        rerun, chunks = self.step.rerun, self.steps // self.chunk
-        carries = [value.stacked(chunks) for value in rerun.carried]
-        return [*carries, *(value.stacked(chunks, self.chunk) for value in rerun.pinned)]
+        carries = [value.stacked(self._chunks) for value in self._each_chunk]
+        return [*carries, *(value.stacked(self.steps) for value in self._each_step)]
 
     @property
     def sources(self) -> list[Value]:
         """The body's value behind each of `handed_over`."""
-        step = self.step
-        return [*step.rerun.carried, *step.rerun.pinned] if self.chunk else step.stacked
+        return [*self._each_chunk, *self._each_step]
 
     @property
     def nbytes(self) -> int:
         """Of `handed_over`."""
-        if not self.chunk:
-            return self.steps * total(self.step.stacked)
-        rerun = self.step.rerun
-        return self.steps // self.chunk * total(rerun.carried) + self.steps * total(rerun.pinned)
+        return self._chunks * total(self._each_chunk) + self.steps * total(self._each_step)
 
     @property
     def working(self) -> int:
-        return self.step.peak + self.chunk * (total(self.step.stacked) + moved(self.step))
+        return self.step.peak + self.chunk * total(self.step.stacked) + moved(self.step)
 
     def forward(
-        self, constants: Arrays, carry: Arrays, slices: Arrays
-    ) -> tuple[Arrays, tuple[Arrays, Arrays]]:
+        self, constants: Arrays, state: State, slices: Arrays, start: int
+    ) -> tuple[State, Arrays]:
+        """`start` is the stretch's first row in the scan's stacks."""
         step = self.step
+
+        def one_step(at: Any, both: tuple[State, Arrays]) -> tuple[State, Arrays]:
+            state, env = step.forward(constants, both[0], slices, at)
+            return state, _written(both[1], read(env, self._each_step), at - start)
+
+        def one_chunk(number: Any, parts: Any) -> tuple[tuple[State, Arrays], Arrays]:
+            (state, kept), carries = parts
+            carries = _written(carries, [state[0][at] for at in step.rerun.places], number)
+            first = start + number * self.chunk
+            return _repeat(step.loop, first, self.chunk, one_step, (state, kept)), carries
+
+        both = state, _blank(self._each_step, self.steps)
         if not self.chunk:
-            return step.forward(constants, carry, slices, self.steps, step.stacked)
-
-        def body(first: Arrays, slices: Arrays) -> tuple[Arrays, tuple[Arrays, Arrays]]:
-            last, (own, pinned) = step.forward(
-                constants, first, slices, self.chunk, step.rerun.pinned
-            )
-            return last, (own, [*(first[place] for place in step.rerun.places), *pinned])
-
-        last, (own, handed) = self._over_chunks(step.loop, body, carry, self._folded(slices))
-        return last, (_unfolded(own), handed)
+            return _repeat(step.loop, start, self.steps, one_step, both)
+        carries = _blank(self._each_chunk, self._chunks)
+        (state, kept), carries = self._over_chunks(step.loop, one_chunk, (both, carries))
+        return state, [*carries, *kept]
 
     def backward(
-        self, constants: Env, carry: Arrays, slices: Env, handed: Arrays
-    ) -> tuple[Arrays, Arrays]:
-        step = self.step
+        self, constants: Env, state: State, slices: Env, handed: Arrays, start: int
+    ) -> State:
+        step, count = self.step, len(self._each_chunk)
+
+        def given(at: Any) -> Env:
+            kept = bound(self._each_step, _rows(handed[count:], at - start))
+            return constants | bound(slices, _rows(slices.values(), at)) | kept
+
+        def one_step(at: Any, state: State) -> State:
+            return step.backward(given(at), state, at)
+
+        def one_chunk(number: Any, state: State) -> State:
+            first = start + number * self.chunk
+            remade = [value for value in step.stacked if value not in self._each_step]
+
+            def again(at: Any, both: State) -> State:
+                carry, env = step.rerun(given(at), both[0])
+                return carry, _written(both[1], read(env, remade), at - first)
+
+            def back(at: Any, state: State) -> State:
+                return step.backward(
+                    given(at) | bound(remade, _rows(stacks, at - first)), state, at
+                )
+
+            both = _rows(handed[:count], number), _blank(remade, self.chunk)
+            _, stacks = _repeat(step.loop, first, self.chunk, again, both)
+            return _repeat(step.back, first, self.chunk, back, state)
+
         if not self.chunk:
-            return step.backward(constants, carry, slices | bound(step.stacked, handed), self.steps)
-        rerun = step.rerun
+            return _repeat(step.back, start, self.steps, one_step, state)
+        return self._over_chunks(step.back, one_chunk, state)
 
-        def body(carry: Arrays, chunk: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
-            given, (_, handed), count = bound(slices, chunk[0]), chunk, len(rerun.carried)
-            pinned = bound(rerun.pinned, handed[count:])
-            stacks = rerun(constants, handed[:count], given | pinned, self.chunk)
-            return step.backward(constants, carry, given | stacks, self.chunk)
-
-        chunks = self._folded([*slices.values()]), handed
-        last, own = self._over_chunks(step.back, body, carry, chunks)
-        return last, _unfolded(own)
-
-    def _over_chunks(self, loop: Loop, body: Any, carry: Arrays, chunks: Any) -> Any:
-        return jax.lax.scan(body, carry, chunks, self.steps // self.chunk, loop.reverse)
-
-    def _folded(self, arrays: Arrays) -> Arrays:
-        return [one.reshape(self.steps // self.chunk, self.chunk, *one.shape[1:]) for one in arrays]
+    def _over_chunks(self, loop: Loop, body: Callable[[Any, _T], _T], state: _T) -> _T:
+        return _repeat(replace(loop, unroll=1), 0, self._chunks, body, state)
 
 
 def moved(step: Step) -> int:
@@ -197,58 +214,73 @@ def moved(step: Step) -> int:
 
 def forward(stretches: Sequence[Stretch], *arrays: Any) -> Arrays:
     """`stretches` are in the order of the stacks' first axis."""
-    loop = stretches[0].step.loop
-    constants, carry, slices = _parts(loop, arrays)
-    stacks, handed = {}, {}
-    for at, cut in _in_order(stretches, loop):
-        carry, (stacks[at], handed[at]) = stretches[at].forward(
-            constants, carry, [*map(cut, slices)]
-        )
-    return [*carry, *_joined(stacks), *(one for at in sorted(handed) for one in handed[at])]
+    loop, results = stretches[0].step.loop, stretches[0].step.joined.results
+    first, second = loop.constants, loop.constants + loop.carries
+    constants, slices = [*arrays[:first]], [*arrays[second:]]
+    state = [*arrays[first:second]], _blank(results[loop.carries :], loop.length)
+    handed = {}
+    for at, start in _in_order(stretches, loop):
+        state, handed[at] = stretches[at].forward(constants, state, slices, start)
+    return [*state[0], *state[1], *(one for at in sorted(handed) for one in handed[at])]
 
 
 def backward(
     stretches: Sequence[Stretch], constant: list[Value], sliced: list[Value], *arrays: Any
 ) -> Arrays:
     """`arrays` are those of `constant`, the carry, those of `sliced`, and what was handed over."""
-    back, rest = stretches[0].step.back, iter(arrays)
+    back, results, rest = stretches[0].step.back, stretches[0].step.joined.gradients, iter(arrays)
 
     def take(count: int) -> Arrays:
         return [next(rest) for _ in range(count)]
 
     constants = bound(constant, take(len(constant)))
-    carry, slices = take(back.carries), take(len(sliced))
+    state = take(back.carries), _blank(results[back.carries :], back.length)
+    slices = bound(sliced, take(len(sliced)))
     handed = [take(len(stretch.handed_over)) for stretch in stretches]
-    stacks = {}
-    for at, cut in _in_order(stretches, back):
-        mine = bound(sliced, map(cut, slices))
-        carry, stacks[at] = stretches[at].backward(constants, carry, mine, handed[at])
-    return [*carry, *_joined(stacks)]
+    for turn, (at, start) in enumerate(_in_order(stretches, back)):
+        if turn:  # XLA inlines a loop of one round, and could then start its replay too soon
+            state, handed[at] = _tied((state, handed[at]))
+        state = stretches[at].backward(constants, state, slices, handed[at], start)
+    return [*state[0], *state[1]]
 
 
-def _parts(loop: Loop, arrays: Sequence[Any]) -> tuple[Arrays, Arrays, Arrays]:
-    first, second = loop.constants, loop.constants + loop.carries
-    return [*arrays[:first]], [*arrays[first:second]], [*arrays[second:]]
-
-
-def _in_order(stretches: Sequence[Stretch], loop: Loop) -> list[tuple[int, Any]]:
-    """Each stretch's number, and a call that cuts its steps out of a stack."""
-    found, start = [], 0
-    for at, stretch in enumerate(stretches):
-        cut = partial(jax.lax.slice_in_dim, start_index=start, limit_index=start + stretch.steps)
-        found.append((at, cut if len(stretches) > 1 else jnp.asarray))
-        start += stretch.steps
+def _in_order(stretches: Sequence[Stretch], loop: Loop) -> list[tuple[int, int]]:
+    """Each stretch's number, and its first row."""
+    found = list(enumerate(accumulate([one.steps for one in stretches[:-1]], initial=0)))
     return found[::-1] if loop.reverse else found
 
 
-def _joined(stacks: dict[int, Arrays]) -> Arrays:
-    columns = zip(*[stacks[at] for at in sorted(stacks)], strict=True)
-    return [jax.lax.concatenate(column, 0) for column in columns]
+def _repeat(loop: Loop, first: Any, count: int, body: Callable[[Any, _T], _T], state: _T) -> _T:
+    """Call `body` for `count` rows from `first` on, in the loop's direction."""
+
+    def advance(done: Any, state: _T) -> _T:
+        return body(first + (count - 1 - done if loop.reverse else done), state)
+
+    last: _T = jax.lax.fori_loop(0, count, advance, state, unroll=loop.unroll)
+    return last
 
 
-def _unfolded(arrays: Arrays) -> Arrays:
-    return [jax.lax.collapse(array, 0, 2) for array in arrays]
+def _blank(values: Iterable[Value], count: int) -> Arrays:
+    return [ad.zeros_like_aval(value.stacked(count).aval) for value in values]
 
 
-def _scan(loop: Loop, body: Any, carry: Arrays, slices: Arrays, steps: int) -> tuple[Any, Any]:
-    return jax.lax.scan(body, carry, slices, steps, loop.reverse, loop.unroll)
+def _rows(stacks: Iterable[Any], at: Any) -> Arrays:
+    return [
+        jax.lax.dynamic_index_in_dim(stack, at, keepdims=False, allow_negative_indices=False)
+        for stack in stacks
+    ]
+
+
+def _written(stacks: Arrays, rows: Arrays, at: Any) -> Arrays:
+    return [
+        jax.lax.dynamic_update_index_in_dim(stack, row, at, 0, allow_negative_indices=False)
+        for stack, row in zip(stacks, rows, strict=True)
+    ]
+
+
+def _tied(tree: _T) -> _T:
+    arrays, structure = jax.tree.flatten(tree)
+    env = {Value(jax.typeof(array)): array for array in arrays}
+    tie(env, list(env))
+    tied: _T = jax.tree.unflatten(structure, env.values())
+    return tied
