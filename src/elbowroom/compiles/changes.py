@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import inspect
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 from weakref import ref
 
+from elbowroom.compiles import statics
 from elbowroom.compiles.keys import EXACT, spell
-from elbowroom.compiles.kinds import Role, is_a, kind_of
-from elbowroom.compiles.trees import opened, title
+from elbowroom.compiles.kinds import Role, attributes, is_a, kind_of
+from elbowroom.compiles.trees import title
 from elbowroom.devices.adapters import shaped, unwrapped
 
 _LISTED = 3
 _NUMBERS = bool, int, float, complex
 _WITH_SHAPE = "strides", "its parts"
 """Facts that are not worth naming beside a new shape."""
+_TRANSFORMATION = "optax.GradientTransformation"
+_MAKE_IT_ONCE = "each new object compiles again, so make it once, outside the loop"
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 60
 
@@ -35,6 +38,9 @@ class Look:
     objects: tuple[ref[object], ...] = ()
     place: str = ""
     """Where it is defined, if it is a function."""
+    by_identity: bool = False
+    parts: Mapping[str, Look] = field(default_factory=dict)
+    """What is inside it, by path. They only serve to say more exactly what changed."""
 
     def is_same(self, other: Look) -> bool:
         # An id says nothing once its object is gone.
@@ -72,18 +78,37 @@ def _walk(path: str, value: Any, static: bool) -> Iterator[tuple[str, Look]]:
         yield path, Look(f"a Python {name}", name)
     elif is_a(value, "numpy", "generic") and not static:
         yield path, Look(f"a NumPy {name}", name)
-    elif type(value) is not partial and (parts := opened(value)) is not None:
+    elif statics.is_code(value):
+        yield path, _closure(value, path)
+    elif statics.is_graphdef(value):
+        yield path, _with_parts(value, path, statics.in_static_data(None, value))
+    elif not static and (held := statics.held_static(value)):
+        yield from _walk(path, held[0], True)
+    elif (parts := statics.taken_apart(value)) is not None:
         children, data = parts
         size = f" of {len(children)}" if isinstance(value, list | tuple) else ""
         yield path, Look(f"a {name}{size}", (name, size))
         for label, child in children:
             yield from _walk(path + label, child, static)
         if data is not None:
-            yield f"the static part of {path}", whole(data)
+            # A small number may be the very object that is in the static data too.
+            labels = {label for label, _ in children}
+            named = [one for one in statics.in_static_data(value, data) if one[0] not in labels]
+            yield f"the static part of {path}", _with_parts(data, path, named)
+    elif kind.role is Role.VALUE:
+        own = [(f".{name}", one) for name, one in attributes(value).items() if statics.is_code(one)]
+        yield path, _with_parts(value, path, own)
     else:
         yield path, whole(value)
         for label, state in dict(kind.read(value) if kind.role is Role.MODULE else ()).items():
             yield path + (label or " itself"), Look(state, state)
+
+
+def _with_parts(value: object, path: str, named: Iterable[tuple[str, object]]) -> Look:
+    parts: dict[str, Look] = {}
+    for label, part in named:
+        parts |= looks(path + label, part, True)
+    return replace(whole(value), parts=parts)
 
 
 def _array(array: object, facts: dict[str, Any]) -> Look:
@@ -109,41 +134,75 @@ def whole(value: object) -> Look:
             objects.append(ref(one))
     if kind_of(value).role is Role.MODULE:  # its state is compared piece by piece
         fingerprint = id(value)
+    look = partial(Look, fingerprint=fingerprint, objects=(*objects,))
     inner = [*unwrapped(value)][-1] if callable(value) else None
+    if statics.is_transformation(value):
+        return look(_TRANSFORMATION, by_identity=True)
     if inspect.isfunction(inner):
-        return Look(title(inner), fingerprint, objects=(*objects,), place=place_of(value))
-    if kind_of(value).role is Role.MODULE or type(value).__repr__ is object.__repr__:
-        return Look(f"a {type(value).__name__}", fingerprint, objects=(*objects,))
+        return look(title(inner), place=place_of(value), by_identity=True)
+    role = kind_of(value).role
+    if role is Role.MODULE or type(value).__repr__ is object.__repr__:
+        return look(f"a {type(value).__name__}", by_identity=role is Role.OBJECT)
     text = _short.repr(value)
     # Different values can have one hash, as -1 and -2 do.
-    return Look(text, (fingerprint, "" if " at 0x" in text else text), objects=(*objects,))
+    return look(text, fingerprint=(fingerprint, "" if " at 0x" in text else text))
 
 
-def the_function(function: object) -> Look:
-    """To JAX an equal partial is another function, and so is a method once the last has died."""
-    if isinstance(function, partial):
-        return Look(title(function), id(function), objects=(ref(function),))
-    look = whole(function)
+def _code(code: object) -> Look:
+    """To JAX an equal partial is another function."""
+    look = whole(code)
+    if isinstance(code, partial):
+        return replace(look, fingerprint=id(code), objects=(ref(code),), by_identity=True)
+    return look
+
+
+def _closure(function: object, path: str, but: Container[str] = ()) -> Look:
+    held = [(name, one) for name, one in statics.in_function(function) if name not in but]
+    return replace(_code(function), parts={f"{name} in {path}": _code(one) for name, one in held})
+
+
+def the_function(function: object, name: str, arguments: Container[str]) -> Look:
+    """To JAX a method is another once the last has died. A partial's keywords are `arguments`."""
+    look = _closure(function, name, arguments)
     return replace(look, objects=(ref(function),)) if inspect.ismethod(function) else look
 
 
-def differences(old: Mapping[str, Look], new: Mapping[str, Look]) -> list[str]:
-    """The first few. Nothing is said of what is inside something that was added or replaced."""
-    found: list[str] = []
+def differences(old: Mapping[str, Look], new: Mapping[str, Look], advise: bool) -> list[str]:
+    """The first few. With `advise`, what to do about an object that is made again."""
+    found = [*_differences(old, new, {**new, **old})]
+    texts = [text for text, _ in found[:_LISTED]]
+    if len(found) > _LISTED:
+        texts.append(f"and {len(found) - _LISTED} more")
+    if advise and any([is_remade for _, is_remade in found[:_LISTED]]):
+        texts.append(_MAKE_IT_ONCE)
+    return texts
+
+
+def _differences(
+    old: Mapping[str, Look], new: Mapping[str, Look], paths: Iterable[str]
+) -> Iterator[tuple[str, bool]]:
+    """Nothing is said of what is inside something that was added or replaced."""
     covered: tuple[str, ...] = ()
-    for path in {**new, **old}:
+    for path in paths:
         if path.removeprefix("the static part of ").startswith(covered):
             continue
-        if path not in old or path not in new:
-            found.append(f"{path} is {'new' if path in new else 'gone'}")
-        elif not old[path].is_same(new[path]):
-            found.append(f"{path}: {_difference(old[path], new[path])}")
+        if path in old and path in new:
+            found = _changes(path, old[path], new[path])
         else:
-            continue
-        covered += (f"{path}.", f"{path}[", f"{path} ")
-    if len(found) > _LISTED:
-        found[_LISTED:] = [f"and {len(found) - _LISTED} more"]
-    return found
+            found = [(f"{path} is {'new' if path in new else 'gone'}", False)]
+        yield from found
+        covered += (f"{path}.", f"{path}[", f"{path} ") if found else ()
+
+
+def _changes(path: str, old: Look, new: Look) -> list[tuple[str, bool]]:
+    """Each with whether it is an object that was made again."""
+    inner = [*_differences(old.parts, new.parts, filter(old.parts.__contains__, new.parts))]
+    if old.is_same(new):
+        return [] if new.by_identity else inner
+    if inner and not new.by_identity:
+        return inner
+    is_remade = new.by_identity and (old.text, old.place) == (new.text, new.place)
+    return [(f"{path}: {_difference(old, new)}", is_remade), *inner]
 
 
 def _difference(old: Look, new: Look) -> str:
@@ -151,6 +210,8 @@ def _difference(old: Look, new: Look) -> str:
         return ", ".join(_array_differences(old, new))
     if old.place and old.place == new.place:
         return f"same code, new function object ({new.place})"
+    if old.text == new.text == _TRANSFORMATION:
+        return f"a new {_TRANSFORMATION}"
     if old.text == new.text:
         return f"a new object that looks the same ({new.text})"
     return f"went from {old.text} to {new.text}"

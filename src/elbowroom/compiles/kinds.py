@@ -189,7 +189,7 @@ def _node(value: object) -> Kind | None:
         return Kind(Role.NODE, lambda one: ([dict(one)], one.default_factory), lambda _: [""])
     if (entry := optree.register_pytree_node.get(cls)) is not None:
         if optree.is_namedtuple_class(cls) and hasattr(value, "__dict__"):
-            return Kind(Role.NODE, lambda one: (one, _own(one) or None), _optree_labels)
+            return Kind(Role.NODE, lambda one: (one, attributes(one) or None), _optree_labels)
         return Kind(Role.NODE, partial(_listed, entry.flatten_func), _optree_labels)
     for adapter in _adapters():
         if found := adapter.node_readers(value):
@@ -199,9 +199,9 @@ def _node(value: object) -> Kind | None:
                 sized = isinstance(children, tuple | list)
                 return Kind(Role.NODE, flatten if sized else partial(_listed, flatten), labels)
     if dataclasses.is_dataclass(cls):
-        return Kind(Role.NODE, _record, lambda one: [f".{name}" for name in _attributes(one)])
+        return Kind(Role.NODE, _record, lambda one: [f".{name}" for name in _fields(one)])
     if issubclass(cls, tuple):
-        return Kind(Role.NODE, lambda one: (one, _own(one) or None), _indices)
+        return Kind(Role.NODE, lambda one: (one, attributes(one) or None), _indices)
     if cls in (slice, range):
         return Kind(Role.NODE, lambda one: ((), (one.start, one.stop, one.step)))
     return None
@@ -222,11 +222,11 @@ def _indices(items: Sequence[object]) -> list[str]:
 
 
 def _record(record: object) -> tuple[Collection[object], object]:
-    attributes = _attributes(record)
-    return attributes.values(), tuple(attributes)
+    fields = _fields(record)
+    return fields.values(), tuple(fields)
 
 
-def _attributes(record: Any) -> dict[str, object]:
+def _fields(record: Any) -> dict[str, object]:
     """Its fields, even those that `==` ignores, and what `__post_init__` has added."""
     names = [field.name for field in dataclasses.fields(record)]
     fields = {name: getattr(record, name, dataclasses.MISSING) for name in names}
@@ -234,10 +234,10 @@ def _attributes(record: Any) -> dict[str, object]:
         return fields | {"scope": record.scope}
     if isinstance(record, dict | list):
         fields["copy()"] = dict(record) if isinstance(record, dict) else list(record)
-    return fields | _own(record)
+    return fields | attributes(record)
 
 
-def _own(value: object) -> dict[str, object]:
+def attributes(value: object) -> dict[str, object]:
     """What is in its dictionary and in its slots."""
     cls = type(value)
     state: Any = object.__getstate__(value)
@@ -257,7 +257,7 @@ def _leaf(value: object) -> Kind:
     if is_a(value, "numpy", "generic"):
         return Kind(Role.VALUE, _numpy_scalar)
     if issubclass(cls, float | complex):
-        return Kind(Role.VALUE, lambda number: (repr(complex(number)), *_own(number).items()))
+        return Kind(Role.VALUE, lambda number: (repr(complex(number)), *attributes(number).items()))
     if cls.__name__ in _LOOSELY_EQUAL:
         return Kind(Role.VALUE, lambda one: (one, repr(one)))
     if cls.__eq__ is object.__eq__ and cls.__hash__ is not None:
@@ -272,7 +272,7 @@ def _with_settings(value: object) -> tuple[object, ...]:
 
     Private attributes are left out: they are often filled in on first use.
     """
-    public = [item for item in _own(value).items() if not str(item[0]).startswith("_")]
+    public = [item for item in attributes(value).items() if not str(item[0]).startswith("_")]
     return value, frozenset([(name, repr(one)) for name, one in public if _is_literal(one)])
 
 

@@ -112,7 +112,7 @@ def _report(
     for path, (value, static) in by_name(function, args, kwargs, lambda one: (one, True)):
         arguments |= looks(path, value, static)
     program = {path: looks(path, value, False)[path] for path, value in (inputs or {}).items()}
-    seen = None if function is None else the_function(function)
+    seen = None if function is None else the_function(function, name, arguments)
     identity = framework, name, place, *codes
     sighting = Sighting(
         identity, framework, name, place, seconds, seen, arguments, program, cause, can_raise

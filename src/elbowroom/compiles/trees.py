@@ -18,7 +18,7 @@ def opened(value: Any) -> tuple[list[tuple[str, object]], object] | None:
     if type(value) in (tuple, list):
         return [(f"[{index}]", item) for index, item in enumerate(value)], None
     kind = kind_of(value)
-    if kind.role is not Role.NODE:
+    if kind.role is not Role.NODE or value is None:
         return None
     children, static = kind.read(value)
     return list(zip(kind.labels(value), children, strict=True)), static

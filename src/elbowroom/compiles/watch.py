@@ -96,9 +96,12 @@ class Watch:
 def _changed(old: Sighting | None, new: Sighting) -> str:
     if old is None:
         return new.cause
-    found = differences(old.arguments, new.arguments) or differences(old.inputs, new.inputs)
+    advise = new.framework == "jax"  # Dynamo goes by a function's code
+    before, after, found = old.arguments, new.arguments, []
     if old.function and new.function and not old.function.is_same(new.function):
-        found.insert(0, f"same code, new function object ({new.place or new.name})")
+        found.append(f"same code, new function object ({new.place or new.name})")
+        before, after = {**old.function.parts, **before}, {**new.function.parts, **after}
+    found += differences(before, after, advise) or differences(old.inputs, new.inputs, False)
     if new.cause:
         found.append(new.cause)
     if found:

@@ -13,14 +13,19 @@ from typing import Any
 import jax
 
 from elbowroom.core.errors import BadValue
+from elbowroom.core.guards import Guard
 from elbowroom.devices.adapters import unwrapped
-from elbowroom.jax import private
+from elbowroom.jax import objects, private
 
 COMPILER = "jax"
 _HOME = os.path.dirname(inspect.getfile(jax)) + os.sep
 
 
 settings = private.settings
+graph_statics = private.graph_statics
+
+fitting: Guard[tuple[private.Call, str] | None] = Guard(None)
+"""The call that a budget is compiling for, and any cause that its arguments do not show."""
 
 
 def array_readers(value: object) -> tuple[list[str], Callable[[Any], Any], bool, None] | None:
@@ -46,6 +51,14 @@ def node_readers(value: object) -> tuple[Callable[[Any], Any], Callable[[Any], l
     """For a registered type, what gives its children and static data, and the children's names."""
     flatten = private.flattener(value)
     return None if flatten is None else (flatten, _labels)
+
+
+def held_static(value: object) -> list[object]:
+    """What it stands for, if it is a node with nothing but itself as static data."""
+    if isinstance(value, objects.Static):
+        return [value.value]
+    parts = private.TREES.flatten_one_level(value)
+    return [value] if parts is not None and parts[1] is value else []
 
 
 def _labels(node: object) -> list[str]:
@@ -93,9 +106,10 @@ def _tell(report: Callable[..., None], name: str, seconds: float) -> None:
         call, programs = private.compiling_call(), private.compiling_programs()
     except (AttributeError, KeyError):  # a JAX or an Equinox that is laid out in another way
         call, programs = None, []
+    call, cause = fitting.value or (call, "")
     if call is not None and not _is_built_in(call.function):
         inputs = {label: _struct(aval) for one in programs[:1] for label, aval in one.inputs}
-        report("jax", seconds, **call._asdict(), inputs=inputs)
+        report("jax", seconds, **call._asdict(), inputs=inputs, cause=cause)
         return
     for source, avals in programs if programs or call else [private.Program(name, [])]:
         title, _, place = source.partition(" at ")

@@ -14,7 +14,7 @@ import jax
 from elbowroom.core.errors import CannotHold
 from elbowroom.core.guards import profiling
 from elbowroom.core.settings import Settings
-from elbowroom.jax import marker
+from elbowroom.jax import compiles, marker
 from elbowroom.jax.ceilings import Ceiling, Room
 from elbowroom.jax.fitting import MOST_COMPILES, Fitting, Stages, Trial
 from elbowroom.jax.program import Program, Version
@@ -52,7 +52,7 @@ class Compiler:
 
     def compile(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_first: bool) -> Executable:
         traced = self.jitted.trace(*args, **kwargs)
-        program = Program(traced.jaxpr)
+        program, call = Program(traced.jaxpr), self.signature.call(self._function, args, kwargs)
 
         def staged(version: Version | None, on_host: bool, limited: bool = False) -> Stages:
             jitted = self._jitted(partial(program.run, version), traced.out_tree, on_host, limited)
@@ -60,7 +60,9 @@ class Compiler:
             return Stages(jitted, own.jaxpr, own.lower())
 
         def compiled_as(version: Version | None, stages: Stages, is_another: bool) -> Trial:
-            with profiling(profiling.value or is_another):  # a watch counts a search as one
+            cause = "another plan for its budget" if is_another else ""
+            # A watch counts a search as one compile.
+            with profiling(profiling.value or is_another), compiles.fitting((call, cause)):
                 compiled = stages.lowered.compile()
             reading = ceiling.read(compiled.memory_analysis())
             return Trial(version or program.plain, stages, compiled, reading)

@@ -26,7 +26,7 @@ _TAG = "elbowroom"
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class _Static:
+class Static:
     cls: type
     value: object
 
@@ -77,7 +77,7 @@ def _with_statics(tree: Any, numbers: tuple[type, ...] = (int, float, complex)) 
         if isinstance(leaf, modules):
             return _with_statics(leaf, ())
         is_traced = isinstance(leaf, (*_ARRAYS, *numbers, jax.core.Tracer, jax.Ref))
-        return leaf if is_traced else _Static(type(leaf), leaf)
+        return leaf if is_traced else Static(type(leaf), leaf)
 
     return jax.tree.map(wrap, tree, is_leaf=lambda node: isinstance(node, modules))
 
@@ -91,9 +91,9 @@ def unwrapped(tree: Any, given: list[object]) -> Any:
     def unwrap(leaf: object) -> object:
         if isinstance(leaf, _Unchanged):
             return given[leaf.index]
-        return leaf.value if isinstance(leaf, _Static) else leaf
+        return leaf.value if isinstance(leaf, Static) else leaf
 
-    return jax.tree.map(unwrap, tree, is_leaf=lambda node: isinstance(node, _Static | _Unchanged))
+    return jax.tree.map(unwrap, tree, is_leaf=lambda node: isinstance(node, Static | _Unchanged))
 
 
 def _from_arrays(tree: Any, given: list[object], is_inner: bool) -> Any:

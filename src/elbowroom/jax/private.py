@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
@@ -164,6 +165,25 @@ def flattener(node: object) -> Callable[[Any], Any] | None:
     return TREES.flatten_one_level if native else own
 
 
+def graph_statics(graphdef: Any) -> Iterator[tuple[str, object]]:
+    """The static attributes in a `GraphDef` of Flax NNX, by path. It lists nodes depth first."""
+    nodes, attributes = iter(graphdef.nodes), iter(graphdef.attributes)
+
+    def visit(path: str) -> Iterator[tuple[str, object]]:
+        node: Any = next(nodes, None)
+        if type(node).__name__ == "VariableDef":
+            yield from [(f"{path}.{name}", one) for name, one in node.metadata.items()]
+        for key, attribute in islice(attributes, getattr(node, "num_attributes", 0)):
+            is_field = isinstance(key, str) and not issubclass(node.type, dict)
+            inner = f"{path}.{key}" if is_field else f"{path}[{key!r}]"
+            if type(attribute).__name__ == "NodeAttr":
+                yield from visit(inner)
+            elif type(attribute).__name__ == "Static" and not str(key).startswith("_pytree__"):
+                yield inner, attribute.value
+
+    return visit("")
+
+
 class Call(NamedTuple):
     """Each argument comes with whether it is static, so that the value of a number counts."""
 
@@ -208,6 +228,11 @@ def compiling_call() -> Call | None:
         function = outer["fun"] if "fun" in outer else outer["wrapped_fun"].f  # as in JAX 0.10
         args, kwargs = mapped["args"], mapped["kwargs"]
         numbers, names = outer["static_broadcasted_tuple"], ()
+    return call_of(function, args, kwargs, numbers, names)
+
+
+def call_of(function: Any, args: Any, kwargs: Any, numbers: Any, names: Any) -> Call:
+    """`numbers` and `names` are those of the static arguments."""
     places = {index + len(args) if index < 0 else index for index in numbers}
     return Call(
         function,

@@ -29,6 +29,9 @@ class Signature:
         )
         return traced, tuple([(place, type(one), one) for place, one in static])
 
+    def call(self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> private.Call:
+        return private.call_of(function, args, kwargs, self._numbers, self._names)
+
 
 def key_of(traced: Arguments, static: Any) -> tuple[Any, ...]:
     """Equal for calls that can share an executable."""

@@ -210,6 +210,7 @@ def test_a_framework_that_is_imported_inside_the_block_is_watched(python):
         ((1.0, 1, -1), (1.0, 1, -2), "mode: went from -1 to -2"),
         ((1.0, 1), (1.0, 1.5), "rate: went from a Python int to a Python float"),
         ((1.0, {"a": 1}), (1.0, {"b": 1}), "rate['b'] is new; rate['a'] is gone"),
+        ((1.0, [None, 1]), (1.0, [None, 1.5]), "rate[1]: went from a Python int to a Python float"),
         ((1.0, [1]), (1.0, [1, 2]), "rate: went from a list of 1 to a list of 2"),
         ((jnp.asarray(1.0), 1), (jnp.float32(1), 1), "x: weak_type went from True to False"),
     ],
