@@ -19,7 +19,7 @@ from elbowroom.jax.schedule import Plan, Schedule
 _TRIFLE = 0.002
 """A loop or branch that hands over less than this share of the peak is left as it is."""
 _HALVINGS = 8
-_INNER_SHARES = 1.0, 0.5, 0.0
+_INNER_SHARES = 1.0, 0.75, 0.5, 0.25, 0.0
 
 
 class Planner:
