@@ -9,8 +9,8 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax
-from jax.interpreters import ad
 
+from elbowroom.jax import private
 from elbowroom.jax.choosing import Chooser
 from elbowroom.jax.graph import Graph, Node, Origin, Value, bound, read, run, total
 from elbowroom.jax.pairs import Joined, Pair, origins
@@ -85,9 +85,7 @@ class _Branch:
         graph = self.schedule.graph
         env = run(graph.nodes[: graph.turn], bound(self._joined.inputs, arrays))
         mine = self.slots
-        handed = [
-            env[mine[slot]] if slot in mine else ad.zeros_like_aval(slot[0]) for slot in slots
-        ]
+        handed = [env[mine[slot]] if slot in mine else private.blank(slot[0]) for slot in slots]
         return [*read(env, self._joined.results), *handed]
 
     def backward(self, names: list[Value | _Slot], *arrays: Any) -> list[Any]:

@@ -22,6 +22,7 @@ from jax._src import (
 )
 from jax._src.interpreters import partial_eval
 from jax._src.lax import lax
+from jax.interpreters import ad
 
 ARRAY: Any = array.ArrayImpl
 JITTED: Any = type(jax.jit(lambda: None))
@@ -85,6 +86,16 @@ def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
 
 def stacked(aval: Any, count: int) -> Any:
     return core.unmapped_leading_aval(count, aval)
+
+
+def blank(aval: Any) -> Any:
+    """An array of this type to write over. JAX's own zero for a random key is no key."""
+    if not jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        return ad.zeros_like_aval(aval)
+    keys = jax.lax.broadcast(
+        jax.lax.full((), 0, aval.dtype), aval.shape, out_sharding=aval.sharding
+    )
+    return core.pvary(keys, tuple(aval.mat.varying))  # type: ignore[no-untyped-call]
 
 
 def manual_axes(aval: Any) -> object:

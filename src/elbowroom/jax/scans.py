@@ -13,8 +13,8 @@ from itertools import accumulate
 from typing import Any, TypeVar
 
 import jax
-from jax.interpreters import ad
 
+from elbowroom.jax import private
 from elbowroom.jax.graph import Env, Loop, Node, Value, Work, bound, read, run, total
 from elbowroom.jax.pairs import GIVEN, Joined
 from elbowroom.jax.schedule import Schedule, tie
@@ -261,7 +261,7 @@ def _repeat(loop: Loop, first: Any, count: int, body: Callable[[Any, _T], _T], s
 
 
 def _blank(values: Iterable[Value], count: int) -> Arrays:
-    return [ad.zeros_like_aval(value.stacked(count).aval) for value in values]
+    return [private.blank(value.stacked(count).aval) for value in values]
 
 
 def _rows(stacks: Iterable[Any], at: Any) -> Arrays:

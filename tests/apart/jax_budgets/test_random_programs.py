@@ -67,7 +67,7 @@ def part(random, depth):
 
 
 def loop(random, body, depth):
-    length, reverse = random.choice([1, 2, 5, 9, 16, 23]), random.random() < 0.4
+    length, reverse = random.choice([1, 2, 5, 7, 14, 23, 37]), random.random() < 0.4
     swaps, slices_y, reads_stack = (random.random() < 0.5 for _ in range(3))
 
     def run(x, y, w):
