@@ -333,14 +333,32 @@ def compile_cache(
     *, maxsize: int | None = None
 ) -> Callable[[Callable[_P, _R]], Cached[_P, _R]]: ...
 def compile_cache(build: Any = None, /, *, maxsize: int | None = None) -> Any:
-    """Memoize `build(fn, *args, **kwargs)` for as long as `fn` lives.
+    """Memoize `build(fn, *args, **kwargs)` for as long as `fn` lives, even if the result refers to
+    it.
 
-    Arguments are keyed as pytrees: leaves by type and value, arrays by shape, dtype, device,
-    strides and the memory that they share. The frameworks' own settings count too, and so do the
-    globals, closure variables and attributes that `fn` reads.
+    Threads that ask for one key cause one build, and a build that raises caches nothing. The cache
+    has `delete(fn)`, which warns if there was nothing, `clear()` and `info()`. Entries are kept on
+    `fn` as `_elbowroom_compiled`, which pickles and deep copies leave out.
+
+    | Argument | Counts by |
+    |---|---|
+    | Containers, dataclasses, pytrees | Type, static data and children, in order |
+    | Hashable values | Type and value: `1`, `1.0` and `True` differ, and all NaNs are one |
+    | Arrays | Shape, dtype, device, strides, sharding, `requires_grad` and shared memory |
+    | Arrays that `fn` or a partial holds | Identity |
+    | A `torch.nn.Module` | Identity, with its layers, their modes and its tensors |
+    | Functions, and objects with no `==` | Identity, and what is read of them |
+    | Bound methods and partials | What they are made of, so an equal fresh one hits |
+    | Anything else | An error that names it |
+
+    The frameworks' own settings count too, such as autocast and `jax_enable_x64`. So do the
+    globals, closure variables and attributes that `fn` reads, found in its bytecode and that of its
+    callees outside installed packages. `jax.jit` keeps its own trace, so give it what changes as an
+    argument.
 
     Args:
         maxsize: The most entries to keep, over all functions. The least recently used goes first.
+            Set it if shapes or numbers are ever new.
     """
     maxsize = count_or_none("maxsize", maxsize)
     return partial(_memoize, maxsize=maxsize) if build is None else _memoize(build, maxsize)

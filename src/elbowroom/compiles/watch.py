@@ -123,10 +123,19 @@ def _excess(history: list[Compile], count: int, limit: int) -> str:
 
 
 def watch_compiles(limit: int | None = None) -> Watch:
-    """A context manager that lists the compiles of `jax.jit` and `torch.compile`.
+    """A context manager that lists the compiles of `jax.jit` and `torch.compile`, on all threads.
+
+    Each of its `compiles` has `function`, `place`, `seconds`, `framework`, `counted` and `changed`:
+    what differs from that function's last compile in the block. In JAX, a function or Optax
+    transformation that was made anew is named by its path, in closures one level deep. Your own
+    `.lower(...).compile()` shows no static arguments.
+
+    Functions are told apart by their code, and what follows a graph break is one of its own. JAX's
+    own operations are left out. No argument is kept alive.
 
     Args:
-        limit: More compiles of one function than this raise `TooManyCompiles`. Those under
-            `warming_up` or `profiling` do not count.
+        limit: More compiles of one function than this raise `TooManyCompiles`: from the call, or at
+            the end of the block if that was on another thread or Dynamo suppresses errors. Those
+            under `warming_up` or `profiling` do not count.
     """
     return Watch(count_or_none("limit", limit))

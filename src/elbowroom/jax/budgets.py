@@ -15,6 +15,7 @@ from elbowroom.core.errors import BadType, BadValue, CannotHold
 from elbowroom.core.frameworks import disabled
 from elbowroom.core.settings import Settings
 from elbowroom.core.sizes import Size, parse_limit, parse_size
+from elbowroom.core.tracebacks import our_frames_hidden
 from elbowroom.devices.adapters import unwrapped
 from elbowroom.jax import marker, mutation, objects, private
 from elbowroom.jax.compiling import Compiler, Executable
@@ -60,7 +61,8 @@ class Budgeted:
             except (CannotHold, TypeError):
                 self._repeats, self._patience = 0, 4 * self._patience + 1
         if twin := self._twin_for(args, kwargs):
-            results = objects.call(twin, args, kwargs)
+            with our_frames_hidden:
+                results = objects.call(twin, args, kwargs)
             self._last, self.report = None, twin.report
             return results
         if is_nested:
@@ -68,7 +70,8 @@ class Budgeted:
         if is_off:
             with marker.ours(True):
                 return self._plain(*args, **kwargs)
-        traced, executable = self._find(args, kwargs)
+        with our_frames_hidden:
+            traced, executable = self._find(args, kwargs)
         try:
             return executable.call(*traced[0], **traced[1])
         except private.INVALID_FLOAT as error:
@@ -81,7 +84,8 @@ class Budgeted:
             return self._ask(twin, twin.lower, args, kwargs)
         if disabled():
             return self._plain.lower(*args, **kwargs)
-        return self._find(args, kwargs)[1].stages.lowered
+        with our_frames_hidden:
+            return self._find(args, kwargs)[1].stages.lowered
 
     def jaxpr(self, /, *args: Any, **kwargs: Any) -> Any:
         """The planned program, with its replays."""
@@ -92,6 +96,7 @@ class Budgeted:
         return self._find(args, kwargs)[1].stages.jaxpr
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The shapes of the results, with no plan made."""
         if twin := self._twin_for(args, kwargs):
             with objects.as_arrays(args, kwargs) as given:
                 return objects.unwrapped(twin.eval_shape(*given[0], **given[1])[1], [])
@@ -183,10 +188,16 @@ def value_and_grad(
 ) -> Budgeted:
     """`jax.jit(jax.value_and_grad(fun))`, recomputing as little as keeps it within a ceiling.
 
+    Flax NNX objects are updated as under `nnx.jit`, and `argnums` may be a `DiffState`. Of an
+    Equinox module, what is no array is static, and only arrays of floats get gradients. Any other
+    argument is copied, so to change one in place and not return it is a `ValueError`. With
+    `ELBOWROOM_DISABLE` or `jax.disable_jit()`, the plain function runs.
+
     Args:
         limit: Ceiling on all that this process holds on each device: JAX's bytes in use on an
-            accelerator, the resident size on a CPU. A size, or a share such as "90%". Default:
-            what the device can give.
+            accelerator, the resident size on a CPU. A size, or a share such as "90%". Default: what
+            the device can give. Results count twice unless they replace donated arguments, since a
+            loop still holds the last ones. If a call finds too little free, it plans again.
         extra: Instead of `limit`, a ceiling on XLA's temporary and output bytes on each device.
         options: Those of `jax.jit`, such as `static_argnums` and `donate_argnums`.
     """
@@ -260,8 +271,9 @@ def jit(
 ) -> Budgeted | Callable[[Function], Budgeted]:
     """`jax.jit` for a step that calls `value_and_grad` or `grad` from this module.
 
-    The ceiling covers the whole step, and replaces any that those calls were given. With none
-    here, the tightest of theirs covers the whole step.
+    The ceiling covers the whole step, and replaces any that those calls were given. With none here,
+    the tightest of theirs covers the whole step. A gradient that JAX's, Flax's or Equinox's own
+    `grad` takes is left as it is.
     """
     if fun is None:
         return partial(jit, limit=limit, extra=extra, **options)
