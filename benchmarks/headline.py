@@ -1,7 +1,7 @@
-"""The README's figures: a pretrained model, plain, with its checkpointing flag, and under a budget.
+"""The README's figures: a pretrained model, plain, with its checkpointing flag, and under budgets.
 
 All weights of SmolLM2-135M train in float32 on 4 x 256 tokens of Python's reference manual. A peak
-is the most that forward and backward add, gradients included. A time is the median of three rounds.
+is the most that forward and backward add, gradients included. A time is the median of five rounds.
 """
 
 import sys
@@ -17,7 +17,9 @@ from workloads import Workload
 
 from elbowroom import format_size
 
-MODEL, BATCH, TOKENS, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 256, 3
+MODEL, BATCH, TOKENS, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 256, 5
+ROOMY = 1200 << 20
+"""About halfway between the other two peaks, where the flag has no setting."""
 
 
 def build():
@@ -51,16 +53,16 @@ def main():
     everyone = [Contender(workload, step, name) for name, step in steps.items()]
     for contender in everyone:
         contender.qualify(expected, warm_ups=0)
-    extra = everyone[1].run.peak
-    everyone.append(Contender(workload, peers.ours(workload, extra), "elbowroom", extra))
-    everyone[-1].qualify(expected, warm_ups=2)
+    for extra in (everyone[1].run.peak, ROOMY):
+        everyone.append(Contender(workload, peers.ours(workload, extra), "elbowroom", extra))
+        everyone[-1].qualify(expected, warm_ups=2)
     compare_time(everyone, ROUNDS)
     runs = [contender.run for contender in everyone]
     rows = [
         [run.name, format_size(run.peak), f"{run.time:.2f}", str(run.identical)] for run in runs
     ]
     print(markdown(["Step", "Peak", "Time", "Same gradients"], rows))
-    return int(not all([run.identical for run in runs]) or runs[-1].peak > extra)
+    return int(not all([run.identical and run.peak <= (run.budget or run.peak) for run in runs]))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from elbowroom.devices.adapters import CPU
 from elbowroom.jax import private
 from elbowroom.jax.memory import JaxAdapter, name_of
 
+XLA_BYTES = "temporaries and outputs"
 _HOST_MARGIN = 24 << 20
 """A kernel's first call pages in its code, and BLAS keeps buffers for each thread."""
 COMPILES = 64 << 20
@@ -117,7 +118,7 @@ class Ceiling:
         own, temporary, made = _sizes(analysis)
         readings = []
         if self._extra is not None:
-            readings.append(Reading("temporaries and outputs", self._extra, own, own))
+            readings.append(Reading(XLA_BYTES, self._extra, own, own))
         if self._bounds_process:
             readings.append(self._of_process(own, temporary, made))
         return min(readings, key=lambda one: one.allowed)

@@ -11,7 +11,7 @@ from jax.extend import source_info_util
 from elbowroom.core.errors import BudgetExceeded
 from elbowroom.core.sizes import format_at_least, showing_gap
 from elbowroom.devices.adapters import shaped
-from elbowroom.jax.ceilings import COMPILES, Ceiling
+from elbowroom.jax.ceilings import COMPILES, XLA_BYTES, Ceiling
 from elbowroom.jax.fitting import Trial
 from elbowroom.jax.graph import Node, Value
 from elbowroom.jax.program import Version
@@ -22,7 +22,6 @@ from elbowroom.report.record import Report
 from elbowroom.report.refusal import Change, Kept, opening, pinned, refusal, totals
 
 _NO_GRADIENT = "it calls no elbowroom.jax.value_and_grad or grad, so nothing in it can be evicted"
-_XLA_BYTES = "temporaries and outputs"
 _NO_CHART = "XLA gives the peak of a compiled step and not its course, so there is no chart."
 
 
@@ -64,7 +63,7 @@ def exceeded(trial: Trial, ceiling: Ceiling, name: str) -> BudgetExceeded:
     sizes = {"temporaries": analysis.temp_size_in_bytes, "outputs": analysis.output_size_in_bytes}
     sizes = {kind: nbytes * reading.copies for kind, nbytes in sizes.items()}
     sizes["the rest"] = max(reading.peak - sum(sizes.values()), 0)
-    keyword = "extra" if reading.measure == _XLA_BYTES else "limit"
+    keyword = "extra" if reading.measure == XLA_BYTES else "limit"
     fix = Change(f'{keyword}="{format_at_least(least)}"', "the least budget that fits")
     lines = opening(problem, sizes, {}, [fix])
     error = BudgetExceeded(

@@ -48,6 +48,10 @@ def test_the_least_budget_in_a_refusal_fits():
         er.jax.value_and_grad(stack_loss, extra="10KB")(PARAMS, X)
     least = caught.value.least_bytes
     assert least < HALF
+    _, holders, change = str(caught.value).split("\n")[:3]
+    assert holders.startswith("Held by: temporaries")
+    assert least <= er.parse_size(change.split('"')[1]) < least + 1024
+    assert [entry.name for entry in caught.traceback] == ["test_the_least_budget_in_a_refusal_fits"]
     fitted = er.jax.value_and_grad(stack_loss, extra=least)
     assert_close(fitted(PARAMS, X), PLAIN(PARAMS, X))
     assert fitted.report.evictions > 0

@@ -19,8 +19,8 @@ c10::Storage empty_storage(Bytes nbytes, c10::Device device) {
   c10::Storage storage(c10::Storage::use_byte_size_t(), static_cast<size_t>(nbytes),
                        std::move(data));
   storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
-      "this tensor's .data was set to one that a budget had put off computing. Call data_ptr() on "
-      "that one first, which computes it.");
+      "this tensor shares its storage with one that a budget has put off computing. Call "
+      "data_ptr() on that one before the storage is shared, which computes it.");
   return storage;
 }
 
