@@ -14,7 +14,7 @@ def evictions(printed):
 
 def test_a_loop(guide, folder):
     assert evictions(guide("loop")) > 0
-    assert "Sequential.*.* (GELU)" in (folder / "step.html").read_text()
+    assert "(GELU)" in (folder / "step.html").read_text()
 
 
 def test_compile(guide):

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
+
+from torch import Tensor
 
 from elbowroom.report.reasons import Reason
 from elbowroom.report.refusal import Holdings, Kept
@@ -21,7 +24,7 @@ _KINDS = {
 
 def holdings(step: Step, kept: list[Kept], level: int) -> Holdings:
     """The engine knows only the tensors that the block has used, and not whose they are."""
-    owned = {
+    owned: dict[str, Sequence[Tensor | None]] = {
         "state": [one for each in step.all_optimizers for one in state_of(each, list(each.state))],
         "gradients": [one.grad for one in step.all_weights if one.is_leaf],
         "weights": step.all_weights,

@@ -57,7 +57,7 @@ class Step:
         weights = parameters_in(calls[-1].f_locals["self"]) if calls else []
         self.backward: Backward | None = None
         if graph := native().running_graph(str(device)):
-            self.backward = _backward(*graph, private.backward_depth(frames) > 1)
+            self.backward = _backward(graph[0], graph[1], private.backward_depth(frames) > 1)
             weights = [leaf for *_, leaf in graph[0] if leaf is not None]
         self.update = None if calls or graph else updating.value
         self.is_running = not self.update and bool(has_saved or calls or graph)
