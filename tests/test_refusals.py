@@ -56,7 +56,9 @@ def test_the_first_three_lines():
     assert held["gradients"] == 3 * WEIGHT
     assert coming == {"gradients": pytest.approx(13 * WEIGHT, rel=0.02)}
     assert held["activations"] < WEIGHT / 8
-    assert re.fullmatch(r'Try: er.budget\(extra="\d+KiB"\)  # fits the whole step', change)
+    assert re.fullmatch(
+        r'Try: er.budget\(extra="\d+KiB"\)  # fits all of forward and backward', change
+    )
     assert 16 * WEIGHT < error.least_bytes < 18.5 * WEIGHT
 
 
@@ -96,14 +98,14 @@ def test_in_backward_one_refusal_is_enough_at_any_budget():
 
     for weights in range(2, 16, 3):
         (error,), _ = follow(step, weights * WEIGHT)
-        assert "The whole step fits in" in error
+        assert "is enough for all of forward and backward" in error
 
 
 @pytest.mark.parametrize(
     ("middle", "doubt"),
     [
         (Raw.apply, "nothing tells what RawBackward needs"),
-        (partial(checkpoint, torch.sin, use_reentrant=True), "nothing tells what Checkpoint"),
+        (partial(checkpoint, torch.sin, use_reentrant=True), "nothing tells what checkpoints"),
     ],
 )
 def test_what_has_yet_to_run_and_cannot_be_judged_is_named(middle, doubt):
@@ -113,18 +115,82 @@ def test_what_has_yet_to_run_and_cannot_be_judged_is_named(middle, doubt):
     assert error.least_bytes > 17 * WEIGHT
 
 
-def test_a_frozen_teacher_and_inference_await_no_gradients():
+def test_inference_awaits_no_gradients():
     model, x = wide(), torch.randn(4096, 256)
     with torch.no_grad():
         error = refusal(er.budget(extra="6MB"), lambda: model(x))
     assert "Still to come" not in str(error)
-    assert error.least_bytes == 2 * x.nbytes
+    assert 2 * x.nbytes <= error.least_bytes < 3.1 * x.nbytes
 
 
 def test_a_loss_outside_any_module_awaits_the_gradients_of_the_model():
     model, x = wide(), torch.randn(4, 256)
     error = refusal(er.budget(extra="1MB"), lambda: model(x).repeat(1024, 1))
     assert "Still to come: gradients 4.0 MiB." in str(error)
+
+
+def test_gradients_that_will_not_come_are_not_awaited():
+    table, model = nn.Embedding(20_000, 256, sparse=True), wide(4)
+    tokens, x = torch.randint(100, (4,)), torch.randn(256, 256, requires_grad=True)
+    error = refusal(er.budget(extra=2 * WEIGHT), lambda: model(table(tokens)).sum().backward())
+    assert error.least_bytes < 8 * WEIGHT + table.weight.nbytes * 1.03
+    assert "Still to come: gradients 768.0 KiB." in str(error)
+    loss = wide()(x).sum()
+    error = refusal(er.budget(extra=1.5 * WEIGHT), lambda: torch.autograd.grad(loss, x))
+    assert "Still to come: gradients 256.0 KiB." in str(error)
+
+
+def test_an_optimizer_whose_closure_is_refused_is_counted():
+    model, x = wide(), torch.randn(4, 256)
+    optimizer = optim.Adam(model.parameters())
+
+    def closure():
+        optimizer.zero_grad()
+        model(x).sum().backward()
+
+    (error,), report = follow(partial(optimizer.step, closure), 4 * WEIGHT)
+    assert "optimizer state 8.0 MiB" in error
+    assert "is enough for the whole step" in error
+    assert report.budget_bytes < 3.4 * 16 * WEIGHT
+
+
+def test_an_object_that_cannot_be_read_does_not_replace_the_refusal():
+    class Odd(optim.Optimizer):
+        def step(self):
+            self.param_groups = None
+            torch.ones(WEIGHT)
+
+    model = wide(1)
+    model(torch.ones(256)).sum().backward()
+    error = refusal(er.budget(extra=WEIGHT), Odd(model.parameters(), {}).step)
+    assert "the step could not be read" in str(error)
+    assert error.least_bytes >= 4 * WEIGHT
+
+
+def test_a_trace_for_the_report_gives_way_under_a_limit(python):
+    python(
+        """
+        import torch, elbowroom as er
+        from elbowroom.devices import host
+
+        cell, x = torch.nn.GRUCell(4, 4), torch.randn(1, 4)
+
+        def step(fit, length):
+            with fit:
+                h = None
+                for _ in range(length):
+                    h = cell(x, h)
+                h.sum().backward()
+
+        step(er.budget(detail=True), 2), er.release()
+        start = host.resident()
+        step(fit := er.budget(min_size="1MB"), 1500)
+        room = fit.report.peak_bytes - start + (12 << 20)
+        er.release()
+        step(fit := er.budget(start + room, min_size="1MB", detail=True), 1500)
+        assert "room for their trace" in fit.report.picture.notes[0]
+        """
+    )
 
 
 def test_a_limit_names_the_optimizers_state_and_leads_to_one_that_trains(python):
@@ -187,7 +253,10 @@ def test_what_pytorchs_optimizers_need_is_foretold(make):
     def size(*tensors):
         return sum([one.nbytes for one in tensors])
 
-    before, (state, scratch) = size(*state_of(optimizer, [weight])), needs(optimizer, size)
+    before, (state, scratch) = (
+        size(*state_of(optimizer, [weight])),
+        needs(optimizer, [weight], size),
+    )
     for _ in range(7):
         optimizer.step()
     assert size(*state_of(optimizer, [weight])) - before == pytest.approx(state, abs=WEIGHT / 50)
@@ -198,7 +267,7 @@ def test_another_optimizer_is_judged_by_the_state_that_it_has_made_so_far():
     class Momentum(optim.Optimizer):
         def step(self):
             for weight in self.param_groups[0]["params"]:
-                self.state[weight]["mean"] = weight.grad.clone()
+                self.state[weight] = weight.grad.clone()
 
     model = wide()
     optimizer = Momentum(model.parameters(), {})

@@ -136,9 +136,9 @@ class Budget:
 
             managed.manage_all(self._settings)
 
-    def _made_by(self, opening: str) -> Self:
-        """Advice shows its changes as calls that begin like this."""
-        self._settings.call = self._settings.call and self._settings.call.by(opening)
+    def _made_by(self, opening: str, **own: bool) -> Self:
+        """Advice shows its changes as calls that begin like this, and have these arguments too."""
+        self._settings.call = self._settings.call and self._settings.call.by(opening, own)
         return self
 
     def _for_inference(self) -> Budget | None:
@@ -223,9 +223,9 @@ def budget(
         with suppress(MissingFramework):
             _watch_optimizers()  # the first block may be in the closure of a step
     sizes = {"limit": limit, "extra": extra, "min_size": min_size, "offload_limit": offload_limit}
-    settings.call = _call(settings, sizes)
     fit = Budget(settings)
     fit.detail = detail
+    settings.call = _call(settings, sizes)
     return fit
 
 
@@ -238,6 +238,7 @@ def _call(settings: Settings, sizes: dict[str, Size | None]) -> Call:
     for name, place in {"device": settings.device, "offload": settings.offload}.items():
         if place is not None:
             shown[name] = str(place)
+    shown |= {"detail": True} if settings.detail else {}
     return Call(shown if settings.exact else shown | {"exact": False})
 
 

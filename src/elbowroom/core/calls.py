@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 BUDGET, COMMAND = "er.budget(", "elbowroom run "
 _FLAGS = {"limit": "--budget", "offload": "--offload", "offload_limit": "--offload-limit"}
@@ -21,8 +21,8 @@ class Call:
         """Whether `offload` alone has it manage the model and the optimizer."""
         return self.opening != BUDGET
 
-    def by(self, opening: str) -> Call:
-        return replace(self, opening=opening)
+    def by(self, opening: str, own: dict[str, bool]) -> Call:
+        return Call(self.arguments | {name: one for name, one in own.items() if one}, opening)
 
     def code(self, **changes: str | int | bool) -> str:
         arguments = dict(sorted((self.arguments | changes).items(), key=lambda a: a[0] != "limit"))

@@ -71,6 +71,7 @@ class BudgetCallback(Callback):
     ) -> None:
         self.budget = as_budget(
             "BudgetCallback(",
+            {},
             limit,
             extra=extra,
             device=device,

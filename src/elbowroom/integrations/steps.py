@@ -29,10 +29,12 @@ _LATEST = "_elbowroom_steps"
 """The attribute by which an object's wrappers are found, even beneath other people's."""
 
 
-def as_budget(opening: str, limit: Size | Budget | None, **others: Any) -> Budget:
-    """`opening` is how the user's call begins, and `others` are the keywords of `budget`."""
+def as_budget(
+    opening: str, own: dict[str, bool], limit: Size | Budget | None, **others: Any
+) -> Budget:
+    """`opening` is how the user's call begins. `others` are the keywords of `budget`, and `own` not."""
     if not isinstance(limit, Budget):
-        return budget(limit, **others)._made_by(opening)
+        return budget(limit, **others)._made_by(opening, **own)
     defaults = budget.__kwdefaults__ or {}
     if given := [name for name, value in others.items() if value is not defaults[name]]:
         raise BadValue(

@@ -77,6 +77,7 @@ def apply_budget(
         raise BadType(f"keep_checkpointing is True or False, not {keep_checkpointing!r}.")
     fit = as_budget(
         "apply_budget(trainer, ",
+        {"keep_checkpointing": keep_checkpointing},
         limit,
         extra=extra,
         device=device,

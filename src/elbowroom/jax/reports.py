@@ -64,7 +64,10 @@ def exceeded(trial: Trial, ceiling: Ceiling, name: str) -> BudgetExceeded:
     sizes = {kind: nbytes * reading.copies for kind, nbytes in sizes.items()}
     sizes["the rest"] = max(reading.peak - sum(sizes.values()), 0)
     keyword = "extra" if reading.measure == XLA_BYTES else "limit"
-    fix = Change(f'{keyword}="{format_at_least(least)}"', "the least budget that fits")
+    fix = Change(
+        f'{keyword}="{format_at_least(least)}"',
+        "the least budget that fits" + ", with room to compile it" * bool(reading.doubt),
+    )
     lines = opening(problem, sizes, {}, [fix])
     error = BudgetExceeded(
         refusal(device, "\n".join(lines), list(_kept(trial.version, Reason.CUT)))

@@ -21,7 +21,7 @@ _READING, _PLACEMENT = "6q", "5q"
 """These three are as in native/pool/event_log.h."""
 _NO_TRACE = (
     "Other budgets were not simulated. That needs one forward of at most 25,000 operators, and "
-    "one backward of its own, to finish in the block."
+    "one backward of its own, to finish in the block, and on a CPU room for their trace."
 )
 _MANAGED = (
     "Other budgets were not simulated, since the simulator does not move managed weights or state. "
@@ -39,7 +39,7 @@ class StepLog(NamedTuple):
     gradients: Sequence[int]
     """These two were there from its start: the bytes that the ceiling counts, and the others."""
     evicts: bool
-    kept: list[tuple[int, str, int, int, int]]
+    kept: list[tuple[int, str, int, int, int, bool]]
     tallies: list[tuple[int, int, int, int, int, float]]
     trace: Any
     """None unless it is of the whole step."""
@@ -54,10 +54,12 @@ class StepLog(NamedTuple):
     """The reading and placement with the most tensor bytes, on the device and in the tier."""
 
 
-def decode_kept(rows: list[tuple[int, str, int, int, int]], places: Sequence[Place]) -> list[Kept]:
+def decode_kept(
+    rows: list[tuple[int, str, int, int, int, bool]], places: Sequence[Place]
+) -> list[Kept]:
     return [
-        Kept(nbytes, what, REASONS[why], _at(places, at), address)
-        for nbytes, what, why, at, address in rows
+        Kept(nbytes, what, REASONS[why], _at(places, at), address, is_passing)
+        for nbytes, what, why, at, address, is_passing in rows
     ]
 
 

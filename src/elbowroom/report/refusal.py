@@ -26,6 +26,8 @@ class Kept:
     reason: str
     place: Place = NOWHERE
     address: int = 0
+    is_passing: bool = False
+    """Whether the running backward has made it."""
 
 
 class Holdings(NamedTuple):

@@ -150,7 +150,7 @@ class Block:
 
     def _refuse(self, *found: Any) -> BudgetExceeded:
         where = self.native, self.settings, self.device, self.ceilings, self.tier
-        error, refused = refusals.refuse(*where, found)
+        error, refused = refusals.refuse(*where, self.thread.ident, found)
         for block in _blocks_of(self.thread):
             if block.device == self.device:
                 block.refused = refused._replace(least=None)
@@ -178,7 +178,7 @@ class Block:
 
 class _Thread:
     def __init__(self) -> None:
-        self.session = native().Session()
+        self.session, self.ident = native().Session(), threading.get_ident()
 
 
 class _Sentinel:

@@ -19,16 +19,15 @@ from elbowroom.core.errors import BadType, BadValue, BudgetExceeded
 from elbowroom.core.settings import Settings
 from elbowroom.torch import blocks, checkpoints, offload, private
 from elbowroom.torch.engine import native
-from elbowroom.torch.parts import modules_in, parameters_in, state_of, weights_of
+from elbowroom.torch.parts import (
+    parameters_in,
+    sharder_among,
+    sharder_of,
+    state_of,
+    weights_of,
+)
 from elbowroom.torch.private import never_compiled
 from elbowroom.torch.refusals import steps
-
-_SHARDING = {
-    "torch.distributed.fsdp": "FSDP",
-    "torch.distributed.tensor": "FSDP2 or tensor parallelism (DTensor)",
-    "deepspeed": "DeepSpeed",
-}
-"""By the packages of their classes. They move and free weights and state themselves."""
 
 
 class Manager:
@@ -45,7 +44,7 @@ class Manager:
     def add(self, things: Iterable[nn.Module | Optimizer], strict: bool) -> None:
         """What is sharded is refused if `strict`, and otherwise left as it is."""
         new = [one for thing in things for one in _innermost(thing) if one not in self._things]
-        sharders = list(map(_sharder, new))
+        sharders = list(map(sharder_of, new))
         for thing, sharder in zip(new, sharders, strict=True):
             if sharder and strict:
                 raise BadValue(
@@ -109,7 +108,7 @@ _managers: WeakKeyDictionary[Settings, Manager] = WeakKeyDictionary()
 def manage(settings: Settings, things: Sequence[object], strict: bool = True) -> None:
     ours = [one for one in things if isinstance(one, nn.Module | Optimizer)]
     if strict and (odd := [one for one in things if not any([one is each for each in ours])]):
-        if sharder := _sharder(odd[0]):
+        if sharder := sharder_of(odd[0]):
             raise BadValue(f"cannot manage this {type(odd[0]).__name__}: it is {sharder}'s.")
         raise BadType(
             f"manage takes modules and optimizers, as in fit.manage(model, optimizer), not "
@@ -127,7 +126,7 @@ def manage_all(settings: Settings) -> None:
 
     @never_compiled
     def registered(_: object, __: object, weight: Tensor | None) -> None:
-        if (alive := take()) and weight is not None and not _sharder_of([weight]):
+        if (alive := take()) and weight is not None and not sharder_among([weight]):
             alive.take([weight], are_state=False)
 
     def restored(module: nn.Module, state: Any) -> None:
@@ -189,24 +188,7 @@ def _before_loading(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, An
 
 def _innermost(thing: nn.Module | Optimizer) -> list[Any]:
     """Accelerate, Lightning and `ZeroRedundancyOptimizer` wrap the optimizer that has the state."""
-    if not isinstance(thing, Optimizer) or _sharder_of([thing]):
+    if not isinstance(thing, Optimizer) or sharder_among([thing]):
         return [thing]
     inner = [one for one in vars(thing).values() if isinstance(one, Optimizer) and one is not thing]
     return [found for one in inner for found in _innermost(one)] or [thing]
-
-
-def _sharder(thing: object) -> str | None:
-    parts = [thing]
-    if isinstance(thing, nn.Module):
-        parts += [*modules_in(thing), *parameters_in(thing)]
-    elif isinstance(thing, Optimizer):
-        parts += weights_of(thing)
-    return _sharder_of(parts)
-
-
-def _sharder_of(parts: list[Any]) -> str | None:
-    if any([isinstance(one, Tensor) and "ds_id" in vars(one) for one in parts]):
-        return _SHARDING["deepspeed"]
-    homes = {base.__module__ for kind in set(map(type, parts)) for base in kind.__mro__}
-    found = [name for top, name in _SHARDING.items() for home in homes if home.startswith(top)]
-    return found[0] if found else None

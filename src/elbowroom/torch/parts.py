@@ -10,6 +10,13 @@ from torch.optim import Optimizer
 
 from elbowroom.torch import private
 
+_SHARDING = {
+    "torch.distributed.fsdp": "FSDP",
+    "torch.distributed.tensor": "FSDP2 or tensor parallelism (DTensor)",
+    "deepspeed": "DeepSpeed",
+}
+"""By the packages of their classes. They move and free weights and state themselves."""
+
 
 def modules_in(root: nn.Module) -> Iterator[nn.Module]:
     seen, todo = {id(root)}, [root]
@@ -39,3 +46,20 @@ def state_of(optimizer: Optimizer, weights: Iterable[Tensor]) -> list[Tensor]:
         elif isinstance(thing, dict | list | tuple):
             todo += thing.values() if isinstance(thing, dict) else thing
     return found
+
+
+def sharder_of(thing: object) -> str | None:
+    parts = [thing]
+    if isinstance(thing, nn.Module):
+        parts += [*modules_in(thing), *parameters_in(thing)]
+    elif isinstance(thing, Optimizer):
+        parts += weights_of(thing)
+    return sharder_among(parts)
+
+
+def sharder_among(parts: list[Any]) -> str | None:
+    if any([isinstance(one, Tensor) and "ds_id" in vars(one) for one in parts]):
+        return _SHARDING["deepspeed"]
+    homes = {base.__module__ for kind in set(map(type, parts)) for base in kind.__mro__}
+    found = [name for top, name in _SHARDING.items() for home in homes if home.startswith(top)]
+    return found[0] if found else None

@@ -24,17 +24,17 @@ class Unmanaged(NamedTuple):
     how: str = ""
 
 
-_HOOKS = Unmanaged("tensors saved under other saved-tensor hooks were left to those")
-_CHECKPOINT = Unmanaged(
+HOOKS = Unmanaged("tensors saved under other saved-tensor hooks were left to those")
+CHECKPOINT = Unmanaged(
     "torch.utils.checkpoint recomputed its parts whatever room there was. Without it, the budget "
     "recomputes only what does not fit"
 )
 _PARTS = (
-    _HOOKS,
+    HOOKS,
     Unmanaged(
         "what torch.func saved for backward was unmanaged, and was kept",
         "torch.autograd.grad(loss, weights)",
-        "in place of torch.func",
+        "in place of torch.func.grad",
     ),
     Unmanaged(
         "sparse, nested and subclass tensors were saved, and were kept",
@@ -47,7 +47,7 @@ _PARTS = (
         "torch.compile(model)",
         "with no mode or options",
     ),
-    _CHECKPOINT,
+    CHECKPOINT,
 )
 """By bit, as in native/torch/blocks.h."""
 
@@ -59,7 +59,7 @@ class Refused(NamedTuple):
 
 def unmanaged_in(block: Any) -> list[Unmanaged]:
     parts = [part for bit, part in enumerate(_PARTS) if block.notes >> bit & 1]
-    return [part for part in parts if part is not _HOOKS or _CHECKPOINT not in parts]
+    return [part for part in parts if part is not HOOKS or CHECKPOINT not in parts]
 
 
 def report_of(

@@ -26,7 +26,7 @@ def test_jax(guide):
 
 
 def test_refusals(guide):
-    assert "fits the whole step" in guide("refusals")
+    assert "is enough" in guide("refusals")
 
 
 def test_leaks(guide):

@@ -63,6 +63,7 @@ struct Kept {
   Reason reason;
   int place;
   const void* address = nullptr;
+  bool is_passing = false;  // the running backward has made it
 };
 
 struct StepLog {

@@ -17,7 +17,7 @@ py::list encode_kept(const std::vector<Kept>& kept) {
   py::list rows;
   for (const Kept& one : kept) {
     rows.append(py::make_tuple(one.nbytes, one.what, static_cast<int>(one.reason), one.place,
-                               reinterpret_cast<uintptr_t>(one.address)));
+                               reinterpret_cast<uintptr_t>(one.address), one.is_passing));
   }
   return rows;
 }

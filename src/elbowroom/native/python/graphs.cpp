@@ -1,5 +1,6 @@
 // The graph of the backward that this thread is running, for planning/backward.py.
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "python/callbacks.h"
@@ -32,13 +33,28 @@ bool is_custom(const Node& node) {
   return type.find("PyNode") != type.npos || type.find("CppNode") != type.npos;
 }
 
+bool gives_sparse(const Node& node) {
+  namespace nodes = torch::autograd::generated;
+  const auto* one = dynamic_cast<const nodes::EmbeddingBackward0*>(&node);
+  const auto* bag = dynamic_cast<const nodes::EmbeddingBagBackward0*>(&node);
+  return (one && one->sparse) || (bag && bag->sparse);
+}
+
+// `autograd.grad` runs only the nodes that lead to its inputs.
+bool is_wanted(Node* node) {
+  const auto& wanted = *torch::autograd::get_current_graph_task_exec_info();
+  const auto found = wanted.find(node);
+  return wanted.empty() || (found != wanted.end() && found->second.should_execute());
+}
+
 // The nodes in the order in which they run, and the place of the one that is running.
 py::object running_graph(const std::string& device) {
   const auto* all = torch::autograd::get_current_graph_task_nodes_in_graph();
   const auto running = torch::autograd::get_current_node();
   if (!all || !running) return py::none();
   std::vector<Node*> nodes(all->begin(), all->end());
-  if (!all->contains(running.get())) nodes.push_back(running.get());
+  std::erase_if(nodes, [&](Node* node) { return node == running.get() || !is_wanted(node); });
+  nodes.push_back(running.get());
   std::ranges::sort(nodes, std::greater(), [](const Node* node) { return node->sequence_nr(); });
   std::unordered_map<const Node*, size_t> places;
   for (const Node* node : nodes) places.emplace(node, places.size());
@@ -47,7 +63,8 @@ py::object running_graph(const std::string& device) {
     std::vector<std::pair<size_t, uint32_t>> edges;
     for (const auto& edge : node->next_edges()) {
       const auto next = places.find(edge.function.get());
-      if (next != places.end()) edges.emplace_back(next->second, edge.input_nr);
+      if (next != places.end() && !gives_sparse(*node))
+        edges.emplace_back(next->second, edge.input_nr);
     }
     const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node);
     rows.append(py::make_tuple(

@@ -1,5 +1,7 @@
 #include "torch/following.h"
 
+#include "torch/engine.h"
+
 namespace elbowroom {
 namespace {
 
@@ -53,8 +55,20 @@ int Following::traced(TensorValue& value) {
   return tracer_->use(value, counted, record && record->parameter);
 }
 
+// A trace takes host memory. One that is only for the report goes before the step can lack that.
+bool Following::crowds_step() const {
+  constexpr Bytes kBytesPerMark = 2 << 10;
+  if (!block_->engine || !block_->engine->device.is_cpu()) return false;
+  const Bytes trace = kBytesPerMark * static_cast<Bytes>(length());
+  return std::ranges::any_of(block_->ceilings, [&](const auto& ceiling) {
+    return ceiling->gauge->counts_all() && ceiling->size &&
+           ceiling->size - ceiling->gauge->level() + pool_.totals.held < trace;
+  });
+}
+
 void Following::begin_operator(const Traits& traits) {
   hash_ = reinterpret_cast<uintptr_t>(&traits);
+  if (tracer_ && !follower_.wants_trace() && crowds_step()) tracer_ = nullptr;
   if (!tracer_) return;
   block_->tensors->poll();
   other_ = tracer_->before_operator();

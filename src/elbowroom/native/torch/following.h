@@ -52,6 +52,7 @@ class Following {
   void number(Value& value);
   void mark(uint64_t hash, Bytes nbytes = 0);
   void take_up_plan();
+  bool crowds_step() const;
   int traced(TensorValue& value);
   void trace_operator(const Effects& effects);
   void log_trace(const std::shared_ptr<Trace>& trace);

@@ -279,8 +279,8 @@ std::vector<Kept> Journal::census(Block& block, bool pinned, const char* running
     const std::shared_ptr<Managed> managed = Managed::find(&record.impl());
     if (block.counts(record) && !managed) unlisted -= record.nbytes;
     if (is_away(managed)) return;
-    kept.push_back(
-        {record.nbytes, record.label.text(), reason(record, pinned), record.place, record.address});
+    kept.push_back({record.nbytes, record.label.text(), reason(record, pinned), record.place,
+                    record.address, in_backward_ && record.serial >= backward_serial_});
   });
   if (taken > 0) {
     kept.push_back({taken, c10::str("the results and workspace of ", running), Reason::kInUse, 0});

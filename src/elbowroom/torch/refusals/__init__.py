@@ -17,13 +17,14 @@ from elbowroom.torch.ceilings import TENSOR_BYTES, Ceiling, memory_of
 from elbowroom.torch.offload.base import MeasuredTier
 from elbowroom.torch.refusals.breaches import ALLOCATOR, Breach
 from elbowroom.torch.refusals.changes import Findings, Remedies, changes
-from elbowroom.torch.refusals.forecast import Forecast, forecast
+from elbowroom.torch.refusals.forecast import forecast
 from elbowroom.torch.refusals.holdings import holdings
 from elbowroom.torch.refusals.steps import Step
-from elbowroom.torch.reports import Refused, Unmanaged, unmanaged_in
+from elbowroom.torch.reports import CHECKPOINT, Refused, unmanaged_in
 
 _A_CAUSE = 0.25
-"""The share of the memory that activations hold, for a part that is not managed to be blamed."""
+_ONE_OPERATOR = 3
+"""A part that is not managed is blamed if activations hold that share, and so many requests."""
 
 
 class OutOfBudget(BudgetExceeded, torch.OutOfMemoryError):
@@ -36,45 +37,51 @@ def refuse(
     device: torch.device,
     ceilings: list[Ceiling],
     tier: MeasuredTier | None,
+    thread: int,
     found: tuple[Any, Any, Any],
 ) -> tuple[BudgetExceeded, Refused]:
     """`block` is the engine's, and so is what it has `found`."""
     breach, kept = Breach(*found[0]), decode_kept(found[1], places.known)
-    ceiling = ceilings[breach.ceiling]
-    step = Step(device, settings, ceiling.measure != TENSOR_BYTES, block.training)
-    level, remedies = breach.level or ceiling.native.gauge.level, Remedies(*found[2])
-    held = holdings(step, kept, level)
-    passing = sum([one.nbytes for one in kept if one.reason == Reason.GRADIENT]) - held.gradients
-    ahead = forecast(step, block, breach, held, max(passing, 0))
-
-    problem, parts, cause = breach.problem(ceiling), unmanaged_in(block), None
-    if blamed := held.activations >= _A_CAUSE * level and next(filter(_has_fix, parts), None):
-        problem += f" The cause: {blamed.note}."
-        effect = f"lets the budget evict most of {format_size(held.activations)}"
-        cause = Change(blamed.fix, f"{blamed.how}: {effect}", held.activations)
-    is_full = ceiling.is_capacity or (breach.kind == ALLOCATOR and not ceiling.cap)
-    most = 0 if is_full else _most(step, level)
-    advice = changes(
-        Findings(step, breach, kept, held, ahead, remedies),
-        settings,
-        ceiling.native.size,
-        most,
-        cause,
-    )
-
-    least = None if is_full and breach.least is None else ahead.needed
-    coming = Holdings(gradients=ahead.gradients, state=ahead.state)
-    lines = opening(problem, held.named(), coming.named(), advice)
-    lines += [_least(ahead)] * (least is not None)
-    lines += _remarks(device, tier, remedies)
-    lines += [f"Note: {part.note}." for part in parts if part is not blamed]
-    error = OutOfBudget(refusal(str(device), text := "\n".join(lines), kept))
+    ceiling, remedies = ceilings[breach.ceiling], Remedies(*found[2])
+    try:
+        step = Step(device, settings, ceiling.measure != TENSOR_BYTES, block.training, thread)
+        held = holdings(step, kept, breach.level or ceiling.native.gauge.level)
+        passing = sum(
+            [one.nbytes for one in kept if one.is_passing and one.reason == Reason.GRADIENT]
+        )
+        ahead = forecast(step, block, breach, held, min(passing, held.activations))
+        lines, least = _explain(
+            Findings(step, breach, kept, held, ahead, remedies), block, settings, ceiling
+        )
+    except (
+        Exception
+    ) as odd:  # all that reads the user's objects, and must not take the error's place
+        doubt = f"The least budget is only a lower bound, as the step could not be read: {odd!r}."
+        lines, least = [breach.problem(ceiling), doubt], breach.least
+    text = "\n".join([*lines, *_remarks(device, tier, remedies)])
+    error = OutOfBudget(refusal(str(device), text, kept))
     error.least_bytes = least
     return error, Refused(text, least)
 
 
-def _has_fix(part: Unmanaged) -> bool:
-    return bool(part.fix)
+def _explain(
+    found: Findings, block: Any, settings: Settings, ceiling: Ceiling
+) -> tuple[list[str], int | None]:
+    breach, held, ahead = found.breach, found.held, found.ahead
+    problem, parts, cause = breach.problem(ceiling), unmanaged_in(block), None
+    is_kept = held.activations >= max(_A_CAUSE * held.total, _ONE_OPERATOR * breach.nbytes)
+    if blamed := next((part for part in parts if is_kept and part is not CHECKPOINT), None):
+        problem += f" The cause: {blamed.note}."
+        effect = f"{blamed.how}: lets the budget evict most of {format_size(held.activations)}"
+        cause = Change(blamed.fix, effect, held.activations) if blamed.fix else None
+    is_full = ceiling.is_capacity or (breach.kind == ALLOCATOR and not ceiling.cap)
+    most = 0 if is_full else _most(found.step, held.total)
+    advice = changes(found, settings, ceiling.native.size, most, cause)
+    coming = Holdings(gradients=ahead.gradients, state=ahead.state)
+    lines = opening(problem, held.named(), coming.named(), advice)
+    least = None if is_full and breach.least is None else ahead.needed
+    lines += [_least(found)] * (least is not None)
+    return [*lines, *[f"Note: {part.note}." for part in parts if part is not blamed]], least
 
 
 def _most(step: Step, level: int) -> int:
@@ -83,16 +90,12 @@ def _most(step: Step, level: int) -> int:
     return memory.capacity() - (0 if step.counts_all else memory.level() - level)
 
 
-def _least(ahead: Forecast) -> str:
-    floor, needed = format_at_least(ahead.floor), format_at_least(ahead.needed)
-    if not ahead.doubt:
-        return f"The whole step fits in {needed}. The least budget may be as low as {floor}."
-    if needed == floor:
-        return f"The least budget is {needed}. That is only a lower bound: {ahead.doubt}."
-    return (
-        f"The least budget to try is {needed}, and none under {floor} can fit. That is only a "
-        f"lower bound: {ahead.doubt}."
-    )
+def _least(found: Findings) -> str:
+    floor, needed = format_at_least(found.ahead.floor), format_at_least(found.ahead.needed)
+    if doubt := found.ahead.doubt:
+        return f"The least budget to try is {needed}. That is only a lower bound: {doubt}."
+    but = "" if found.step.optimizers else " No optimizer's step is counted."
+    return f"{needed} is enough for {found.scope}, and the least budget is at least {floor}.{but}"
 
 
 def _remarks(device: torch.device, tier: MeasuredTier | None, remedies: Remedies) -> list[str]:
@@ -102,11 +105,11 @@ def _remarks(device: torch.device, tier: MeasuredTier | None, remedies: Remedies
     if remedies.pinned:
         lines.append(
             f"{format_size(remedies.pinned)} of managed weights and state cannot move: code "
-            "outside PyTorch's operators may have their address (a raw kernel, data_ptr, NumPy), or "
-            "a view or a state_dict from before they were managed is still alive."
+            "outside PyTorch's operators may have their address (a raw kernel, data_ptr, NumPy), "
+            "or a view or a state_dict from before they were managed is still alive."
         )
     if remedies.making:
-        lines.append(f"This tensor had been put off, and is needed whole: {remedies.making}.")
+        lines.append(f"This is needed whole, and cannot be made by rows: {remedies.making}.")
     if device.type == "cuda" and torch.backends.cudnn.benchmark:
         lines.append(
             "With torch.backends.cudnn.benchmark on, a first convolution asks for cuDNN's largest "

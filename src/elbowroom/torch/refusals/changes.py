@@ -14,7 +14,7 @@ from elbowroom.core.sizes import format_at_least, format_size
 from elbowroom.report.reasons import Reason
 from elbowroom.report.refusal import Change, Holdings, Kept
 from elbowroom.torch import engine
-from elbowroom.torch.parts import state_of, weights_of
+from elbowroom.torch.parts import sharder_among, state_of, weights_of
 from elbowroom.torch.refusals.breaches import HOPELESS, Breach
 from elbowroom.torch.refusals.forecast import Forecast, is_managed
 from elbowroom.torch.refusals.optimizers import is_pytorchs
@@ -48,6 +48,11 @@ class Findings(NamedTuple):
     ahead: Forecast
     remedies: Remedies
 
+    @property
+    def scope(self) -> str:
+        """What the forecast has counted."""
+        return "the whole step" if self.step.optimizers else "all of forward and backward"
+
 
 def changes(
     found: Findings, settings: Settings, size: int, most: int, cause: Change | None
@@ -62,37 +67,39 @@ def changes(
         least = max(min(ahead.needed - size, _WORTH_SAYING * ahead.floor), 1)
         return sorted([one for one in some if one.saves >= least], key=lambda one: -one.saves)
 
-    harmless = ranked(
-        [*([cause] if cause else []), *(_of_budget(found, settings, call) if call else ())]
-    )
+    harmless = ranked([*([cause] if cause else []), *(_of_budget(found, call) if call else ())])
     others = ranked(_of_training(found))
-    larger = [_larger(ahead, settings, call, most)] if call and size < ahead.floor <= most else []
+    larger = [_larger(found, settings, call, most)] if call and size < ahead.floor <= most else []
     if harmless and harmless[0].saves >= ahead.floor - size:
         return [*harmless, *larger, *others]
     return [*larger, *sorted([*harmless, *others], key=lambda one: -one.saves)]
 
 
-def _larger(ahead: Forecast, settings: Settings, call: Call, most: int) -> Change:
+def _larger(found: Findings, settings: Settings, call: Call, most: int) -> Change:
+    ahead = found.ahead
     # A guess that is too low costs another run, and one that is too high costs nothing.
     wanted = ahead.needed + ahead.needed // 4 * bool(ahead.doubt)
     size = format_at_least(wanted).replace(" ", "") if wanted <= most else f"{most >> 20}MiB"
     code = call.code(**{"limit" if settings.extra is None else "extra": size})
     is_sure = wanted <= most and not ahead.doubt
-    return Change(code, "fits the whole step" if is_sure else "may fit the whole step", 0)
+    return Change(code, f"fits {found.scope}" if is_sure else "may fit the whole step", 0)
 
 
-def _of_budget(found: Findings, settings: Settings, call: Call) -> Iterator[Change]:
-    tier = {} if settings.offload else {"offload": _TIERS[found.step.device.type]}
-    if found.step.counts_all and not found.step.manages_all:
+def _of_budget(found: Findings, call: Call) -> Iterator[Change]:
+    tier = {} if "offload" in call.arguments else {"offload": _TIERS[found.step.device.type]}
+    step = found.step
+    if step.counts_all and not (step.manages_all or sharder_among([*step.all_weights])):
         yield _managing(found, call, tier)
     if tier and found.breach.kind == HOPELESS:
         yield Change(call.code(**tier), "an offloaded tensor needs no replay", found.ahead.floor)
     elif tier:
-        yield _saving(call.code(**tier), found.remedies.movable, "that cannot be recomputed")
-    logits = int(found.remedies.avoidable * _SPARED_SHARE)
+        yield _saving(
+            call.code(**tier), _spared(found, found.remedies.movable), "that cannot be recomputed"
+        )
+    logits = _spared(found, int(found.remedies.avoidable * _SPARED_SHARE))
     yield _saving(call.code(exact=False), logits, "of logits, which are summed in another order")
     small = sum([one.nbytes for one in found.kept if one.reason == Reason.SMALL])
-    yield _saving(call.code(min_size=0), small, "of small activations")
+    yield _saving(call.code(min_size=0), _spared(found, small), "of small activations")
 
 
 def _managing(found: Findings, call: Call, tier: dict[str, str]) -> Change:
@@ -105,7 +112,8 @@ def _managing(found: Findings, call: Call, tier: dict[str, str]) -> Change:
 
     frozen = movable([one for one in step.all_weights if not one.requires_grad])
     sizes = {"model": sum(frozen) - max(frozen, default=0)}
-    if optimizers := [one for one in step.optimizers if is_pytorchs(one) and not is_managed(one)]:
+    optimizers = [one for one in step.optimizers if is_pytorchs(one) and not is_managed(one)]
+    if optimizers:
         state = movable([one for each in optimizers for one in state_of(each, list(each.state))])
         weights = [step.size(one) for each in optimizers for one in weights_of(each)]
         share = (sum(movable(step.trained)) - max(weights)) / (step.size(*step.trained) or 1)
@@ -134,12 +142,17 @@ def _of_training(found: Findings) -> Iterator[Change]:
     if held.activations:
         scaling = min(held.activations, listed - sum(casts)) + asked
         code = "batch_size //= 2; accumulation_steps *= 2"
-        yield _saving(code, scaling // 2, "of activations")
+        yield _saving(code, _spared(found, scaling // 2), "of activations")
     if step.trained:
         own = step.size(*step.trained) + held.state + ahead.state
         code = "layer.requires_grad_(False)"
         what = "gradients and optimizer state" if held.state + ahead.state else "gradients"
         yield _saving(code, own // 2, f"of {what}, if done to half of the weights")
+
+
+def _spared(found: Findings, activations: int) -> int:
+    """Fewer of them help only until the gradients and the state make the peak."""
+    return min(activations, found.ahead.floor - found.ahead.fixed)
 
 
 def _saving(code: str, nbytes: int, what: str) -> Change:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import filterfalse
 
 from torch import Tensor
 
@@ -29,19 +30,23 @@ def holdings(step: Step, kept: list[Kept], level: int) -> Holdings:
         "gradients": [one.grad for one in step.all_weights if one.is_leaf],
         "weights": step.all_weights,
     }
-    known = {
-        private.address(one): (kind, one.nbytes)
-        for kind, tensors in owned.items()
-        for one in step.parts(tensors)
-        if not is_absent(one)
-    }
+    known: defaultdict[int, dict[tuple[str, int], int]] = defaultdict(
+        dict
+    )  # views share an address
+    for kind, tensors in owned.items():
+        for tensor in filterfalse(is_absent, step.parts(tensors)):
+            known[private.address(tensor)][kind, int(tensor.storage_offset())] = tensor.nbytes
     sums: Counter[str] = Counter()
     for one in kept:
-        kind = _KINDS.get(Reason(one.reason), "activations" if step.is_running else "rest")
-        if one.reason == Reason.GRADIENT and not step.backward:
-            kind = "gradients"
-        sums[known.pop(one.address, (kind,))[0]] += one.nbytes
-    for kind, nbytes in known.values() if step.counts_all else ():
-        sums[kind] += nbytes
+        if views := known.pop(one.address, None):
+            kind, _ = max(views, key=views.__getitem__)
+        elif one.reason == Reason.GRADIENT and not one.is_passing:
+            kind = "gradients"  # an earlier backward's, or a bucket of DDP's
+        else:
+            kind = _KINDS.get(Reason(one.reason), "activations" if step.is_running else "rest")
+        sums[kind] += one.nbytes
+    for views in known.values() if step.counts_all else ():
+        for (kind, _), nbytes in views.items():
+            sums[kind] += nbytes
     del sums["rest"]
     return Holdings(**sums, rest=max(level - sums.total(), 0))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from elbowroom.torch.parts import state_of
@@ -42,16 +43,17 @@ def is_pytorchs(optimizer: Optimizer) -> bool:
     return name in _PYTORCHS and type(optimizer) is getattr(torch.optim, name)
 
 
-def needs(optimizer: Optimizer, size: Callable[..., int]) -> Needs:
+def needs(optimizer: Optimizer, trained: list[Tensor], size: Callable[..., int]) -> Needs:
     """Another optimizer is judged by the weights that have their state already."""
     known = _PYTORCHS[type(optimizer).__name__] if is_pytorchs(optimizer) else None
-    groups = [(g, [w for w in g["params"] if w.requires_grad]) for g in optimizer.param_groups]
+    ours = set(map(id, trained))
+    groups = [(g, [w for w in g["params"] if id(w) in ours]) for g in optimizer.param_groups]
     every = [weight for _, weights in groups for weight in weights]
-    done = [weight for weight in every if optimizer.state.get(weight)]
-    seen = size(*state_of(optimizer, done)) / (size(*done) or 1)
+    done = {id(weight): weight for weight in every if state_of(optimizer, [weight])}
+    seen = size(*state_of(optimizer, done.values())) / (size(*done.values()) or 1)
     state = 0.0
     for group, weights in groups:
-        new = sum([size(weight) for weight in weights if not optimizer.state.get(weight)])
+        new = sum([size(weight) for weight in weights if id(weight) not in done])
         state += new * (known[0](group) if known else seen)
     if known is None:
         return Needs(int(state), None)

@@ -1,14 +1,16 @@
 """Where a refused step has got to, and which weights and optimizers are its own.
 
-This runs inside an allocation that has no room, so it makes no tensor and runs no operator.
+This runs inside an allocation that has no room, so it allocates no tensor.
 """
 
 from __future__ import annotations
 
 import gc
 import sys
+import threading
 import traceback
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +25,11 @@ from elbowroom.devices.adapters import family
 from elbowroom.planning.backward import Node
 from elbowroom.torch import private
 from elbowroom.torch.engine import native
-from elbowroom.torch.parts import parameters_in, weights_of
+from elbowroom.torch.parts import modules_in, parameters_in, weights_of
+
+_TABLES = nn.Embedding, nn.EmbeddingBag
+_WRAPPERS = "accelerate.", "lightning", "pytorch_lightning.", "torch.distributed."
+"""Their optimizers only pass on to the one that has the state."""
 
 
 class Update(NamedTuple):
@@ -40,42 +46,63 @@ managers: Any = WeakIdKeyDictionary()
 class Backward(NamedTuple):
     nodes: list[Node]
     running: int
+    has_custom: bool
+    """Whether it has nodes whose needs its sizes do not tell."""
     doubt: str | None
-    """Why its graph does not tell what it needs."""
+    """Why even the part that has run is no guide to the rest."""
 
 
 class Step:
     def __init__(
-        self, device: torch.device, settings: Settings, counts_all: bool, has_saved: bool
+        self,
+        device: torch.device,
+        settings: Settings,
+        counts_all: bool,
+        has_saved: bool,
+        thread: int,
     ) -> None:
-        """Unless the ceiling `counts_all`, what the step does not touch is not looked for."""
+        """Unless the ceiling `counts_all`, what the step does not touch is not looked for.
+
+        `thread` is the block's. On a card, backward runs on another.
+        """
         self.device, self.counts_all = device, counts_all
         self.manages_all = bool(settings.offload and settings.call and settings.call.manages)
-        trains = settings.trains and (has_saved or torch.is_grad_enabled())
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        if thread != threading.get_ident() and thread in sys._current_frames():
+            frames += [frame for frame, _ in traceback.walk_stack(sys._current_frames()[thread])]
         calls = [frame for frame in frames if frame.f_code is private.MODULE_CALL]
-        weights = parameters_in(calls[-1].f_locals["self"]) if calls else []
+        modules = list(modules_in(calls[-1].f_locals["self"])) if calls else []
+        weights = parameters_in(modules[0]) if calls else []
         self.backward: Backward | None = None
         if graph := native().running_graph(str(device)):
             self.backward = _backward(graph[0], graph[1], private.backward_depth(frames) > 1)
             weights = [leaf for *_, leaf in graph[0] if leaf is not None]
         self.update = None if calls or graph else updating.value
         self.is_running = not self.update and bool(has_saved or calls or graph)
-        self.optimizers = [self.update.optimizer] if self.update else []
         self.all_weights, self.all_optimizers = _everything() if counts_all else ([], [])
-        if not self.update:
-            own = set(map(id, weights))
-            self.optimizers = [
-                one
-                for one in self.all_optimizers
-                if trains and not (own and own.isdisjoint(map(id, weights_of(one))))
-            ]
+        trains = settings.trains and (
+            has_saved or torch.is_grad_enabled() or any(map(_is_custom_forward, frames))
+        )
+        self.optimizers = _stepping(frames) or self._optimizers_of(weights) * trains
         self.all_optimizers = _each_once([*self.all_optimizers, *self.optimizers])
         theirs = [weight for one in self.optimizers for weight in weights_of(one)]
         self.all_weights = _each_once([*self.all_weights, *weights, *theirs])
-        # A teacher that runs under no_grad is often not frozen, and only an optimizer tells.
-        trained = [*weights, *theirs] if self.backward else theirs or weights * trains
+        if self.backward and not (self.backward.doubt or is_distributed()):
+            sent = {place for node in self.backward.nodes for place, _ in node.edges}
+            trained = [
+                row[-1] for at, row in enumerate(graph[0]) if at in sent and row[-1] is not None
+            ]
+        else:  # a teacher that runs under no_grad is often not frozen, and only an optimizer tells
+            sparse = {id(one.weight) for one in modules if isinstance(one, _TABLES) and one.sparse}
+            trained = [one for one in theirs or weights * trains if id(one) not in sparse]
         self.trained = [one for one in _each_once(trained) if one.requires_grad]
+        """Those that get a dense gradient."""
+
+    def _optimizers_of(self, weights: list[Tensor]) -> list[Optimizer]:
+        """FSDP gives the step other weights than the optimizer has."""
+        own = set(map(id, weights))
+        found = [one for one in self.all_optimizers if own & set(map(id, weights_of(one)))]
+        return found if own and (found or not is_distributed()) else self.all_optimizers
 
     def parts(self, tensors: Iterable[Tensor | None]) -> list[Tensor]:
         """Those that have bytes on the device, or in a tier."""
@@ -93,7 +120,8 @@ def _backward(rows: list[Any], running: int, is_nested: bool) -> Backward:
         for name, _, sizes, edges, leaf in rows
     ]
     passed = {node.name for node in nodes[:running]} - {private.COMPILED_BACKWARD}
-    custom = [name for name, is_custom, *_ in rows[running:] if is_custom and name not in passed]
+    rest = [name for name, is_custom, *_ in rows[running:] if is_custom or "Rnn" in name]
+    custom = [name for name in rest if name not in passed]
     doubt = None
     if is_nested or torch.is_grad_enabled():
         doubt = "this backward is inside another" if is_nested else "this backward builds a graph"
@@ -103,7 +131,24 @@ def _backward(rows: list[Any], running: int, is_nested: bool) -> Backward:
     elif any([nbytes < 0 for node in nodes for nbytes in node.sizes]):
         doubt = "the graph has sparse or nested tensors"
     nodes = [node._replace(sizes=[max(nbytes, 0) for nbytes in node.sizes]) for node in nodes]
-    return Backward(nodes, running, doubt)
+    return Backward(nodes, running, bool(rest), doubt)
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _is_custom_forward(frame: FrameType) -> bool:
+    """Grad mode is off in one, as in all compiled code, though the step trains."""
+    return frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",)
+
+
+def _stepping(frames: list[FrameType]) -> list[Optimizer]:
+    """The optimizer that is updating, or whose closure this is."""
+    if updating.value:
+        return [updating.value.optimizer]
+    steps = [frame for frame in frames if frame.f_code.co_name == "budgeted_step"]
+    return [frame.f_locals["optimizer"] for frame in steps[:1]]
 
 
 def _everything() -> tuple[list[Tensor], list[Optimizer]]:
@@ -111,13 +156,12 @@ def _everything() -> tuple[list[Tensor], list[Optimizer]]:
     classes = family([nn.Parameter, Optimizer])
     wanted = set(map(id, classes))
     found = [one for one in gc.get_referrers(*classes) if id(type(one)) in wanted]
-    # Accelerate and Lightning wrap the optimizer that has the state.
     optimizers = [
         one
         for one in found
         if isinstance(one, Optimizer)
         and {"state", "param_groups"} <= vars(one).keys()
-        and not any([issubclass(type(inner), Optimizer) for inner in vars(one).values()])
+        and not any([base.__module__.startswith(_WRAPPERS) for base in type(one).__mro__])
     ]
     return [one for one in found if isinstance(one, Tensor)], optimizers
 
