@@ -133,7 +133,7 @@ def test_gradients_that_will_not_come_are_not_awaited():
     table, model = nn.Embedding(20_000, 256, sparse=True), wide(4)
     tokens, x = torch.randint(100, (4,)), torch.randn(256, 256, requires_grad=True)
     error = refusal(er.budget(extra=2 * WEIGHT), lambda: model(table(tokens)).sum().backward())
-    assert error.least_bytes < 8 * WEIGHT + table.weight.nbytes * 1.03
+    assert error.least_bytes < 8 * WEIGHT
     assert "Still to come: gradients 768.0 KiB." in str(error)
     loss = wide()(x).sum()
     error = refusal(er.budget(extra=1.5 * WEIGHT), lambda: torch.autograd.grad(loss, x))

@@ -184,8 +184,8 @@ def budget(
             the folder.
         offload_limit: The most bytes to offload. Default: what the disk has free, less 1 GiB or a
             twentieth of it; or half of the host's free memory, over `LOCAL_WORLD_SIZE`.
-        detail: Also record modules, source lines and a trace for the report. This slows the step,
-            and changes no decision.
+        detail: Also record modules, source lines and a trace for the report. This slows the
+            step. The trace is dropped if its memory would crowd the step out.
         exact: False allows sums in another order where there is no room otherwise, so that the
             logits of a large vocabulary need never be whole. The head's gradients then differ by
             about 1e-6 in float32, and by one rounding in bfloat16. Nested budgets all have to allow

@@ -17,8 +17,9 @@ class BudgetExceeded(Error, MemoryError):
     least_bytes: int | None = None
     """A budget that fits the whole step: one forward, its backward and the optimizer's update.
 
-    Where the rest of the step cannot be known, it fits the known part, and the text says that it is
-    only a lower bound. None if the device's own allocator gave out.
+    The text says if no optimizer was counted. Where the rest of the step cannot be known, this fits
+    the known part, and the text says that it is only a lower bound. None if the device's own
+    allocator gave out.
     """
 
 

@@ -6,9 +6,6 @@
 // and its replay compares that. The storage's own digest tells a read from a write when a flag is
 // lost, and shows a change while what depends on it can still be kept.
 //
-// A digest covers every byte in order, so each weight is read once more at each use in forward, and
-// twice on a card. That doubles the time of a product with one row, and is little beside a batch.
-//
 // Invariant: a value that a recipe reads with no digest lives in a flagged or digested storage, or
 // in none.
 #pragma once

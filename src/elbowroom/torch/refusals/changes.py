@@ -78,7 +78,7 @@ def changes(
 def _larger(found: Findings, settings: Settings, call: Call, most: int) -> Change:
     ahead = found.ahead
     # A guess that is too low costs another run, and one that is too high costs nothing.
-    wanted = ahead.needed + ahead.needed // 4 * bool(ahead.doubt)
+    wanted = ahead.needed + ahead.needed // 2 * bool(ahead.doubt)
     size = format_at_least(wanted).replace(" ", "") if wanted <= most else f"{most >> 20}MiB"
     code = call.code(**{"limit" if settings.extra is None else "extra": size})
     is_sure = wanted <= most and not ahead.doubt

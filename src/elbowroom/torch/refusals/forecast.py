@@ -92,6 +92,8 @@ def _rest_of_backward(step: Step, block: Any, gradients: int) -> int:
     """What it needs beside all the gradients. A weight may be cast, reordered or fetched."""
     assert step.backward
     rest, weight = moments(step.backward.nodes, step.backward.running), int(block.largest_weight)
+    if step.backward.has_sparse:  # such a table is only read by rows
+        weight = max(map(step.size, step.trained), default=0)
     if not (step.counts_all or step.backward.has_custom):
         return max(map(sum, rest)) + weight - gradients
     # What has run may come again beside all the gradients: in a like layer, or in the next step.

@@ -51,6 +51,15 @@ class Backward(NamedTuple):
     doubt: str | None
     """Why even the part that has run is no guide to the rest."""
 
+    @property
+    def dense_leaves(self) -> set[int]:
+        """Their places. No edge is given for a sparse gradient."""
+        return {at for node in self.nodes for at, _ in node.edges if self.nodes[at].is_leaf}
+
+    @property
+    def has_sparse(self) -> bool:
+        return len(self.dense_leaves) < sum([node.is_leaf for node in self.nodes])
+
 
 class Step:
     def __init__(
@@ -88,10 +97,7 @@ class Step:
         theirs = [weight for one in self.optimizers for weight in weights_of(one)]
         self.all_weights = _each_once([*self.all_weights, *weights, *theirs])
         if self.backward and not (self.backward.doubt or is_distributed()):
-            sent = {place for node in self.backward.nodes for place, _ in node.edges}
-            trained = [
-                row[-1] for at, row in enumerate(graph[0]) if at in sent and row[-1] is not None
-            ]
+            trained = [graph[0][at][-1] for at in self.backward.dense_leaves]
         else:  # a teacher that runs under no_grad is often not frozen, and only an optimizer tells
             sparse = {id(one.weight) for one in modules if isinstance(one, _TABLES) and one.sparse}
             trained = [one for one in theirs or weights * trains if id(one) not in sparse]
