@@ -158,7 +158,8 @@ def test_managing(python, folder, frozen):
         from support import refusal, suggestion
 
         folder, frozen = sys.argv[1], sys.argv[2] == "True"
-        model = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(32 if frozen else 16)])
+        depth = 32 if frozen else 16
+        model = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(depth)])
         model[: 31 * frozen].requires_grad_(False)
         optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(8, 1024)
 

@@ -32,7 +32,7 @@ _LATEST = "_elbowroom_steps"
 def as_budget(
     opening: str, own: dict[str, bool], limit: Size | Budget | None, **others: Any
 ) -> Budget:
-    """`opening` is how the user's call begins. `others` are the keywords of `budget`, and `own` not."""
+    """`opening` is how the user's call begins. `others` are for `budget`, and `own` are not."""
     if not isinstance(limit, Budget):
         return budget(limit, **others)._made_by(opening, **own)
     defaults = budget.__kwdefaults__ or {}
