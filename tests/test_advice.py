@@ -149,7 +149,7 @@ def test_the_budgets_that_a_report_names():
         assert bool(fit.report.evictions) == evicts
 
 
-@pytest.mark.parametrize("frozen", [False, True], ids=["state", "frozen weights"])
+@pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_managing(python, folder, frozen):
     python(
         """

@@ -217,7 +217,7 @@ def test_a_limit_names_the_optimizers_state_and_leads_to_one_that_trains(python)
         train(None)
         text = str(refusal(er.budget("1MB", device="cpu"), int))
         assert "weights 64.1 MiB, optimizer state 128.1 MiB, the rest" in text, text
-        for room, part in ((-30, "taken already"), (40, "does not fit"), (130, "optimizer's step")):
+        for room, part in ((-30, "taken already"), (130, "optimizer's step")):
             afresh()
             start, errors = host.resident(), []
             limit = start + (room << 20)

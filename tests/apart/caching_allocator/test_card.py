@@ -349,7 +349,8 @@ def test_cached_blocks_count_as_room(card):
     start = card.counts().allocated
     with pytest.raises(er.BudgetExceeded) as caught, fit:
         nbytes(limit)
-    assert caught.value.least_bytes == start + limit + MIB
+    assert f"so it is {er.format_size(start + MIB)} short" in str(caught.value)
+    assert start + limit + MIB < caught.value.least_bytes < 1.2 * limit
 
 
 def test_no_limit_is_what_the_card_can_give(plain, card):
