@@ -112,7 +112,8 @@ def test_slices_that_are_sharded(kind):
             in_specs=specs,
             out_specs=jax.P(),
         )
-    gradient_holds(0.2, loss, *args, tolerance=1e-4)
+    with jax.set_mesh(mesh):
+        gradient_holds(0.2, loss, *args, tolerance=1e-4)
 
 
 def linen_loop(xs):
