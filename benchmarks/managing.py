@@ -91,7 +91,7 @@ def run(job, contender, room=0):
     """None if it was refused."""
     command = [sys.executable, __file__, *sys.argv[1:], "--one", job, contender, str(room)]
     done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode and "OutOfBudget" not in done.stderr:
+    if done.returncode and "BudgetExceeded" not in done.stderr:
         sys.exit(done.stderr)
     return None if done.returncode else json.loads(done.stdout.splitlines()[-1])
 

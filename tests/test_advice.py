@@ -191,11 +191,11 @@ def test_managing(python, folder, frozen):
 
 
 @pytest.mark.parametrize(
-    ("opening", "code"),
+    ("prefix", "code"),
     [
         ("BudgetCallback(", r'BudgetCallback("9GB", offload="/my \"disk\"", exact=False)'),
         (COMMAND, "elbowroom run --budget=9GB '--offload=/my \"disk\"' --inexact ..."),
     ],
 )
-def test_advice_is_in_the_form_that_made_the_budget(opening, code):
-    assert Call({"offload": '/my "disk"'}, opening).code(limit="9GB", exact=False) == code
+def test_advice_is_in_the_form_that_made_the_budget(prefix, code):
+    assert Call({"offload": '/my "disk"'}, prefix).code(limit="9GB", exact=False) == code

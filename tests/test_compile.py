@@ -16,6 +16,7 @@ from support import (
     bits,
     check,
     observe,
+    refusal,
     storm,
     train,
     two_backwards,
@@ -115,9 +116,25 @@ def test_block_by_block(first):
 def test_a_whole_model_evicts_during_its_forward():
     check_storm(whole)
     assert check(whole, share=0.7).offloaded_bytes == 0
-    with pytest.raises(er.BudgetExceeded):
-        train(whole(), er.budget(extra=2 * ACTIVATION))
+    assert "The cause" not in str(refusal(er.budget(extra=2 * ACTIVATION), whole()))
     assert compiled_once_each_side()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"backend": "aot_eager"}, "a graph that Inductor has not compiled"),
+        pytest.param({"options": {"cpp_wrapper": True}}, "a compiled graph ran whole", marks=long),
+    ],
+)
+def test_a_graph_that_runs_whole_is_named_as_the_cause_of_a_refusal(options, cause):
+    fit = er.budget(extra=12 * ACTIVATION)
+    text = str(refusal(fit, torch.compile(Chain(Block, 8), **options)))
+    problem, _, change = text.split("\n")[:3]
+    assert f"The cause: {cause}" in problem
+    assert change.startswith("Try: torch.compile(model)")
+    train(whole(), fit)
+    assert fit.report.evictions > 0
 
 
 @pytest.mark.parametrize("build", [blocks, whole])

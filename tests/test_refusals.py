@@ -129,6 +129,23 @@ def test_a_loss_outside_any_module_awaits_the_gradients_of_the_model():
     assert "Still to come: gradients 4.0 MiB." in str(error)
 
 
+def test_so_it_does_under_a_limit_with_no_optimizer(python):
+    python(
+        """
+        import torch, elbowroom as er
+        from elbowroom.devices import host
+        from support import refusal
+
+        model = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024, bias=False) for _ in range(4)])
+        with er.budget():
+            pass
+        fit = er.budget(host.resident() + (100 << 20), device="cpu")
+        text = str(refusal(fit, lambda: model(torch.ones(4, 1024)).repeat(1 << 14, 1)))
+        assert "Still to come: gradients 16.0 MiB." in text, text
+        """
+    )
+
+
 def test_gradients_that_will_not_come_are_not_awaited():
     table, model = nn.Embedding(20_000, 256, sparse=True), wide(4)
     tokens, x = torch.randint(100, (4,)), torch.randn(256, 256, requires_grad=True)
@@ -253,10 +270,8 @@ def test_what_pytorchs_optimizers_need_is_foretold(make):
     def size(*tensors):
         return sum([one.nbytes for one in tensors])
 
-    before, (state, scratch) = (
-        size(*state_of(optimizer, [weight])),
-        needs(optimizer, [weight], size),
-    )
+    before = size(*state_of(optimizer, [weight]))
+    state, scratch = needs(optimizer, [weight], size)
     for _ in range(7):
         optimizer.step()
     assert size(*state_of(optimizer, [weight])) - before == pytest.approx(state, abs=WEIGHT / 50)
@@ -323,6 +338,30 @@ def test_the_traceback_has_no_frame_of_ours_and_no_other_error(run):
     assert f"in {run.__name__}" in text
     assert er.__path__[0] not in text
     assert "contextlib" not in text
+    assert ".BudgetExceeded: CPU out of memory." in text
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
+def test_a_refusal_inside_torchscript_leaves_the_block_as_a_refusal():
+    grow = torch.jit.CompilationUnit("def grow(x, n: int): return x.repeat([n])\n").grow
+    fit, x = er.budget(extra="1MB"), torch.ones(1024)
+
+    def step(count):
+        grow(x + 1, count)
+
+    def retried():
+        with suppress(RuntimeError):
+            step(1024)
+        step(-1)
+
+    with pytest.raises(er.BudgetExceeded) as caught, fit:
+        step(1024)
+    assert caught.value.least_bytes >= 4 << 20
+    text = "".join(traceback.format_exception(caught.value))
+    assert [text.count(one) for one in ("Traceback", "in step", "in test_a")] == [1, 1, 1]
+    with pytest.raises(RuntimeError, match="negative") as caught, fit:
+        retried()
+    assert not isinstance(caught.value, er.BudgetExceeded)
 
 
 def test_a_refusal_keeps_nothing_once_it_is_dropped():

@@ -136,9 +136,9 @@ class Budget:
 
             managed.manage_all(self._settings)
 
-    def _made_by(self, opening: str, **own: bool) -> Self:
+    def _made_by(self, prefix: str, **more: bool) -> Self:
         """Advice shows its changes as calls that begin like this, and have these arguments too."""
-        self._settings.call = self._settings.call and self._settings.call.by(opening, own)
+        self._settings.call = self._settings.call and self._settings.call.by(prefix, more)
         return self
 
     def _for_inference(self) -> Budget | None:

@@ -30,11 +30,11 @@ _LATEST = "_elbowroom_steps"
 
 
 def as_budget(
-    opening: str, own: dict[str, bool], limit: Size | Budget | None, **others: Any
+    prefix: str, more: dict[str, bool], limit: Size | Budget | None, **others: Any
 ) -> Budget:
-    """`opening` is how the user's call begins. `others` are for `budget`, and `own` are not."""
+    """`prefix` is how the user's call begins. `others` are for `budget`, and `more` are not."""
     if not isinstance(limit, Budget):
-        return budget(limit, **others)._made_by(opening, **own)
+        return budget(limit, **others)._made_by(prefix, **more)
     defaults = budget.__kwdefaults__ or {}
     if given := [name for name, value in others.items() if value is not defaults[name]]:
         raise BadValue(

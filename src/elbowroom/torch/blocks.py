@@ -23,6 +23,7 @@ from elbowroom.torch.ceilings import Ceiling
 from elbowroom.torch.engine import native
 from elbowroom.torch.offload.base import MeasuredTier
 from elbowroom.torch.private import never_compiled
+from elbowroom.torch.refusals.swallowed import LastRefusal
 from elbowroom.torch.reports import Refused, report_of
 
 MakeCeilings = Callable[[Any, Settings, torch.device], list[Ceiling]]
@@ -67,6 +68,7 @@ class Block:
         self.settings, self.owner, self.thread = settings, owner, _thread()
         self._on_close, self._make_ceilings = on_close, make_ceilings
         self.refused: Refused | None = None
+        self._last_refusal: LastRefusal | None = None
         self.native: Any = None
         self.number = next(_numbers)
 
@@ -151,15 +153,20 @@ class Block:
     def _refuse(self, *found: Any) -> BudgetExceeded:
         where = self.native, self.settings, self.device, self.ceilings, self.tier
         error, refused = refusals.refuse(*where, self.thread.ident, found)
+        caller = sys._getframe(1).f_back  # the engine's shield is in between
         for block in _blocks_of(self.thread):
+            block._last_refusal = LastRefusal(error, caller, block.native.cost)
             if block.device == self.device:
                 block.refused = refused._replace(least=None)
         self.refused = refused
         return error
 
-    def _closed(self) -> None:
+    def _closed(self) -> BudgetExceeded | None:
+        """Returns an error to raise in place of the one that is leaving the block."""
         sync()
-        hide_our_frames(sys.exception())
+        refused, self._last_refusal = self._last_refusal, None
+        swallowed = refused.behind(sys.exception(), self.native.cost) if refused else None
+        hide_our_frames(swallowed or sys.exception())
         if self.native.failed and self.native.ran_backward:
             _drop_abandoned_nodes()
         if self.native.training:
@@ -174,6 +181,7 @@ class Block:
                 ended[:] = [*older[-_MOST_ENDED:], last]
         if self._on_close is not None and not sys.is_finalizing():
             self._on_close(self.report())
+        return swallowed
 
 
 class _Thread:

@@ -52,9 +52,11 @@ def _run_graph(engine: Any, plain: Callable[..., Any], graph: Any, *args: Any) -
     if (call := compiler.generated_call(graph)) and not is_diverted(call):
         twin = _twin(engine, call, graph.source_code, trains)
         divert(call, partial(_run_call, engine, twin, trains))
+    if call or not trains:
+        return plain(graph, *args)
+    engine.note_whole_graph()
     results = plain(graph, *args)
-    if trains and not call:  # a CUDA graph's backward needs each at the address that it has now
-        engine.note_whole_graph(results)
+    engine.expose(results)  # a CUDA graph's backward needs each at the address that it has now
     return results
 
 

@@ -2,106 +2,22 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from elbowroom.core.errors import BadType, BadValue, BudgetExceeded
 from elbowroom.core.settings import Settings
-from elbowroom.torch import blocks, checkpoints, offload, private
-from elbowroom.torch.engine import native
-from elbowroom.torch.parts import (
-    parameters_in,
-    sharder_among,
-    sharder_of,
-    state_of,
-    weights_of,
-)
+from elbowroom.torch import blocks, private
+from elbowroom.torch.managers import Manager, all_managers, manager_for
+from elbowroom.torch.parts import innermost, parameters_in, sharder_among, sharder_of, weights_of
 from elbowroom.torch.private import never_compiled
-from elbowroom.torch.refusals import steps
-
-
-class Manager:
-    """What one budget manages. It keeps none of it alive."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = replace(settings, detail=False)
-        self._keeper = native().Keeper(partial(_store_for, self.settings), settings.min_size)
-        self._things: Any = WeakIdKeyDictionary()
-        """Whether each is managed, or was passed over."""
-        self.takes_all = False
-        checkpoints.watch()
-
-    def add(self, things: Iterable[nn.Module | Optimizer], strict: bool) -> None:
-        """What is sharded is refused if `strict`, and otherwise left as it is."""
-        new = [one for thing in things for one in _innermost(thing) if one not in self._things]
-        sharders = list(map(sharder_of, new))
-        for thing, sharder in zip(new, sharders, strict=True):
-            if sharder and strict:
-                raise BadValue(
-                    f"cannot manage this {type(thing).__name__}: {sharder} shards its tensors, and "
-                    "has an offload of its own. Leave out fit.manage; the budget still holds."
-                )
-        for thing, sharder in zip(new, sharders, strict=True):
-            self._things[thing] = not sharder
-            if isinstance(thing, nn.Module) and not (sharder or strict or thing.training):
-                self.take(parameters_in(thing), are_state=False)  # TRL freezes no reference model
-            if isinstance(thing, Optimizer) and not sharder:
-                steps.managers[thing] = ref(self)
-                thing.register_load_state_dict_pre_hook(_before_loading)
-        if new:
-            self._make_room(self.refresh())
-
-    def has(self, optimizer: Optimizer) -> bool:
-        if self.takes_all:
-            self.add([optimizer], strict=False)
-        return bool(self._things.get(optimizer))
-
-    def refresh(self) -> list[Tensor]:
-        """Take up what has been frozen, made or loaded since."""
-        found = []
-        for thing in [thing for thing, is_ours in list(self._things.items()) if is_ours]:
-            if isinstance(thing, Optimizer):
-                found += self.take_state(thing)
-            else:
-                found += (weights := [one for one in parameters_in(thing) if not one.requires_grad])
-                self.take(weights, are_state=False)
-        return found
-
-    def take(self, tensors: Iterable[Tensor], are_state: bool) -> None:
-        with private.no_torch_function():
-            parts = [part for one in tensors for part in private.dense_parts(one)]
-        self._keeper.manage(parts, are_state)
-
-    def take_state(self, optimizer: Optimizer, weights: list[Tensor] | None = None) -> list[Tensor]:
-        """That of these weights, or else of all."""
-        state = state_of(optimizer, list(optimizer.state) if weights is None else weights)
-        self._keeper.manage(state, True)
-        return state
-
-    def block(self, device: torch.device) -> blocks.Block:
-        return blocks.Block(replace(self.settings, device=self.settings.device or str(device)))
-
-    def _make_room(self, tensors: list[Tensor]) -> None:
-        """If they cannot be brought under the limit, the first step will say so."""
-        if blocks.open_blocks():
-            return
-        cards = [self.block(card) for card in {one.device for one in tensors if one.is_cuda}]
-        for block in cards or [blocks.Block(self.settings)]:
-            with suppress(BudgetExceeded), block:
-                pass
-
-
-_managers: WeakKeyDictionary[Settings, Manager] = WeakKeyDictionary()
 
 
 @never_compiled
@@ -114,13 +30,13 @@ def manage(settings: Settings, things: Sequence[object], strict: bool = True) ->
             f"manage takes modules and optimizers, as in fit.manage(model, optimizer), not "
             f"{type(odd[0]).__name__}."
         )
-    if manager := _manager_for(settings):
-        manager.add(ours, strict)
+    if manager := manager_for(settings):
+        _add(manager, ours, strict)
 
 
 def manage_all(settings: Settings) -> None:
     """Every module that is built or copied, and every optimizer that steps, from now on."""
-    if (manager := _manager_for(settings)) is None:
+    if (manager := manager_for(settings)) is None:
         return
     take, plain = ref(manager), nn.Module.__setstate__
 
@@ -141,31 +57,51 @@ def manage_all(settings: Settings) -> None:
 
 @never_compiled
 def refresh() -> None:
-    for manager in list(_managers.values()):
+    for manager in all_managers():
         manager.refresh()
 
 
 def manager_of(optimizer: Optimizer) -> Manager | None:
-    return next((one for one in list(_managers.values())[::-1] if one.has(optimizer)), None)
+    for manager in reversed(all_managers()):
+        if manager.takes_all:
+            _add(manager, [optimizer], strict=False)
+        if manager.things.get(optimizer):
+            return manager
+    return None
 
 
-def _manager_for(settings: Settings) -> Manager | None:
-    """`extra` counts nothing that was there on entry, so to move that would gain nothing."""
-    if settings.offload is None or settings.extra is not None:
-        return None
-    if settings not in _managers:
-        _managers[settings] = Manager(settings)
-    return _managers[settings]
+def _add(manager: Manager, things: Iterable[nn.Module | Optimizer], strict: bool) -> None:
+    """What is sharded is refused if `strict`, and otherwise left as it is."""
+    new = [one for thing in things for one in innermost(thing) if one not in manager.things]
+    sharders = list(map(sharder_of, new))
+    for thing, sharder in zip(new, sharders, strict=True):
+        if sharder and strict:
+            raise BadValue(
+                f"cannot manage this {type(thing).__name__}: {sharder} shards its tensors, and "
+                "has an offload of its own. Leave out fit.manage; the budget still holds."
+            )
+    for thing, sharder in zip(new, sharders, strict=True):
+        manager.things[thing] = not sharder
+        if isinstance(thing, nn.Module) and not (sharder or strict or thing.training):
+            manager.take(parameters_in(thing), are_state=False)  # TRL freezes no reference model
+        if isinstance(thing, Optimizer) and not sharder:
+            thing.register_load_state_dict_pre_hook(_before_loading)
+    if new:
+        _make_room(manager.settings, manager.refresh())
 
 
-def _store_for(settings: Settings, device: str) -> Any:
-    if sys.is_finalizing():
-        return None
-    try:
-        tier = offload.tier_for(settings, torch.device(device))
-    except BadValue:  # the tensor is on the host, and the tier is for a card
-        return None
-    return native().Store(tier, tier.pace)
+def _make_room(settings: Settings, tensors: list[Tensor]) -> None:
+    """If they cannot be brought under the limit, the first step will say so."""
+    if blocks.open_blocks():
+        return
+    cards = [_block(settings, card) for card in {one.device for one in tensors if one.is_cuda}]
+    for block in cards or [blocks.Block(settings)]:
+        with suppress(BudgetExceeded), block:
+            pass
+
+
+def _block(settings: Settings, device: torch.device) -> blocks.Block:
+    return blocks.Block(replace(settings, device=settings.device or str(device)))
 
 
 def _before_loading(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
@@ -176,7 +112,7 @@ def _before_loading(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, An
     if not cards or (manager := manager_of(optimizer)) is None:
         return None
     state = dict(saved["state"])
-    with manager.block(next(iter(cards.values()))):
+    with _block(manager.settings, next(iter(cards.values()))):
         for number in [number for number in state if number in cards]:
             state[number] = entries = dict(state[number])
             for name, one in entries.items():
@@ -184,11 +120,3 @@ def _before_loading(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, An
                     entries[name] = one.to(cards[number])
                     manager.take([entries[name]], are_state=True)
     return saved | {"state": state}
-
-
-def _innermost(thing: nn.Module | Optimizer) -> list[Any]:
-    """Accelerate, Lightning and `ZeroRedundancyOptimizer` wrap the optimizer that has the state."""
-    if not isinstance(thing, Optimizer) or sharder_among([thing]):
-        return [thing]
-    inner = [one for one in vars(thing).values() if isinstance(one, Optimizer) and one is not thing]
-    return [found for one in inner for found in _innermost(one)] or [thing]

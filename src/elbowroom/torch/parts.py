@@ -36,6 +36,14 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
     return [one for group in vars(optimizer).get("param_groups", ()) for one in group["params"]]
 
 
+def innermost(thing: nn.Module | Optimizer) -> list[Any]:
+    """Accelerate, Lightning and `ZeroRedundancyOptimizer` wrap the optimizer that has the state."""
+    if not isinstance(thing, Optimizer) or sharder_among([thing]):
+        return [thing]
+    inner = [one for one in vars(thing).values() if isinstance(one, Optimizer) and one is not thing]
+    return [found for one in inner for found in innermost(one)] or [thing]
+
+
 def state_of(optimizer: Optimizer, weights: Iterable[Tensor]) -> list[Tensor]:
     """The dense tensors in the state of these weights."""
     todo: list[Any] = [optimizer.state.get(weight) for weight in weights]

@@ -29,6 +29,11 @@ CHECKPOINT = Unmanaged(
     "torch.utils.checkpoint recomputed its parts whatever room there was. Without it, the budget "
     "recomputes only what does not fit"
 )
+OTHER_BACKEND = Unmanaged(
+    "a graph that Inductor has not compiled keeps all that it saves until it returns",
+    "torch.compile(model)",
+    "with the default back end",
+)
 _PARTS = (
     HOOKS,
     Unmanaged(

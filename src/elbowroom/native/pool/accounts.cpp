@@ -89,14 +89,14 @@ void Accounts::trace_rooms(std::vector<Bytes>* rooms) {
   }
 }
 
-void Accounts::set_sheddable(Bytes nbytes) {
+void Accounts::set_managed_bytes(Bytes nbytes) {
   for (const auto& account : accounts_) {
     for (const auto& one : account->ceilings)
-      one->sheddable = one->gauge->counts_all() ? nbytes : 0;
+      one->managed_bytes = one->gauge->counts_all() ? nbytes : 0;
   }
 }
 
-void Accounts::count_shed(Bytes nbytes) {
+void Accounts::count_managed_eviction(Bytes nbytes) {
   for (const auto& account : accounts_) {
     ++account->evictions;
     account->offloaded_bytes += nbytes;

@@ -54,8 +54,8 @@ class Accounts {
   bool allocation_failed();
   void trace_rooms(std::vector<Bytes>* rooms);
 
-  void set_sheddable(Bytes nbytes);
-  void count_shed(Bytes nbytes);
+  void set_managed_bytes(Bytes nbytes);
+  void count_managed_eviction(Bytes nbytes);
   void count_operator(double cost);
   // Stops a step that fits only by recomputing nearly everything at every operator.
   std::optional<Refusal> count_replay(double cost, Bytes need);

@@ -41,14 +41,14 @@ std::optional<Breach> Ceiling::overshoot() {
 }
 
 Bytes Ceiling::wanted(Request request) const {
-  const Bytes margin = std::min(gauge->margin + gauge->surprise, (room_ + sheddable) / 3);
+  const Bytes margin = std::min(gauge->margin + gauge->surprise, (room_ + managed_bytes) / 3);
   return request.nbytes + request.spare + spare + std::max(margin, slack_);
 }
 
 // Weights that stream through would call for room again at once.
 Bytes Ceiling::with_stride(Request request) const {
-  const Bytes stride = gauge->stride * (sheddable ? 4 : 1);
-  return wanted(request) + std::min(stride, (room_ + sheddable) / 16);
+  const Bytes stride = gauge->stride * (managed_bytes ? 4 : 1);
+  return wanted(request) + std::min(stride, (room_ + managed_bytes) / 16);
 }
 
 Bytes Ceiling::squeeze(Bytes under, Request request, const Evict& evict) {

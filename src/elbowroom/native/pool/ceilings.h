@@ -100,9 +100,9 @@ class Ceiling {
   std::shared_ptr<Gauge> gauge;
   Bytes size;
   Bytes peak = 0;
-  Bytes sheddable = 0;  // what is not the block's, and could make room for it
-  Bytes spare = 0;      // added to every request's
-  bool evicts = true;   // false where the plain step is on trial
+  Bytes managed_bytes = 0;  // what is not the block's, and could make room for it
+  Bytes spare = 0;          // added to every request's
+  bool evicts = true;       // false where the plain step is on trial
   std::function<void(Bytes)> on_admit;
   std::optional<Breach> refusal;  // the first, which the step may have caught
 

@@ -56,11 +56,11 @@ Bytes Pool::evict(Bytes nbytes) {
   bool reconsidered = false;
   while (freed < nbytes) {
     if (const Ref<Value> victim{next_victim()}) {
-      freed += shed(nbytes - freed, victim.get());
+      freed += evict_managed(nbytes - freed, victim.get());
       if (freed >= nbytes) offer(*victim);
       if (freed < nbytes) freed += try_evict(*victim);
     } else if (std::exchange(reconsidered, true) || !victims_.reconsider()) {
-      freed += shed(nbytes - freed, nullptr);
+      freed += evict_managed(nbytes - freed, nullptr);
       freed += evict_packed(nbytes - freed);
       break;
     }
@@ -76,10 +76,11 @@ Value* Pool::next_victim() {
   return offloader.has_tier() ? offloader.choose() : victims_.take(position, policy_.urgency);
 }
 
-Bytes Pool::shed(Bytes nbytes, Value* rival) {
-  if (!accounts.counts_all || !backend_.can_shed()) return 0;
-  if (!rival) return backend_.shed(nbytes, kNever);
-  return backend_.shed(nbytes, offloader.price(*rival) / static_cast<double>(rival->nbytes));
+Bytes Pool::evict_managed(Bytes nbytes, Value* rival) {
+  if (!accounts.counts_all || !backend_.has_managed()) return 0;
+  if (!rival) return backend_.evict_managed(nbytes, kNever);
+  return backend_.evict_managed(nbytes,
+                                offloader.price(*rival) / static_cast<double>(rival->nbytes));
 }
 
 Bytes Pool::try_evict(Value& value) {

@@ -32,9 +32,9 @@ class Backend {
   // Gives a held value a private copy of its storage.
   virtual void keep_copy(Value& value) = 0;
   // Memory that is no value of the pool's may be able to go too: managed weights and state.
-  virtual bool can_shed() const { return false; }
+  virtual bool has_managed() const { return false; }
   // Frees at least `nbytes` of that, as far as a byte costs less than `rival`. Returns how many.
-  virtual Bytes shed(Bytes /*nbytes*/, double /*rival*/) { return 0; }
+  virtual Bytes evict_managed(Bytes /*nbytes*/, double /*rival*/) { return 0; }
   // Runs a recipe, and leaves each pending output holding its result. Expendable inputs are taken
   // out of their values first.
   virtual void replay(Recipe& recipe) = 0;
@@ -83,7 +83,7 @@ class Pool {
 
   // Evicts until `nbytes` fit. If they cannot: refuses on the last try, and else returns false.
   bool make_room(Bytes nbytes, bool last_try = true);
-  // What can be shed is not held against a block that has just opened above its ceiling.
+  // Managed memory that can go is not held against a block that has just opened above its ceiling.
   void make_room_on_entry(const Account& account);
   // Frees at least `nbytes` if possible, and returns how many it freed.
   Bytes evict(Bytes nbytes);
@@ -120,7 +120,7 @@ class Pool {
   void stop_waiting(Value& value);
 
   Value* next_victim();
-  Bytes shed(Bytes nbytes, Value* rival);
+  Bytes evict_managed(Bytes nbytes, Value* rival);
   Bytes try_evict(Value& value);
   bool set_aside(Value& value);
   bool pack_or_make_pending(Value& value);

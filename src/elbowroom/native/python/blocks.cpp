@@ -87,17 +87,24 @@ void bind_ceilings(py::module_& module) {
       .def_readonly("highs", &Ratchet::highs);
 }
 
+// Callbacks return their errors, so that no frame of theirs is in the traceback.
+[[noreturn]] void throw_python(const py::object& error) {
+  PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
+  throw py::error_already_set();
+}
+
 void connect(Block& block, const py::function& refuse, const py::object& move,
              const py::function& on_close) {
-  block.on_close = callback<void>(on_close);
+  block.on_close = [held = Held(on_close)] {
+    const py::gil_scoped_acquire gil;
+    if (const py::object error = call_python(held.get()); !error.is_none()) throw_python(error);
+  };
   block.refuse = [held = Held(refuse)](const Breach& breach, const std::vector<Kept>& kept,
                                        const Remedies& remedies) {
     const py::gil_scoped_acquire gil;
-    const py::object error = call_python(
+    throw_python(call_python(
         held.get(), encode_breach(breach), encode_kept(kept),
-        py::make_tuple(remedies.movable, remedies.pinned, remedies.avoidable, remedies.making));
-    PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
-    throw py::error_already_set();
+        py::make_tuple(remedies.movable, remedies.pinned, remedies.avoidable, remedies.making)));
   };
   if (const auto to = callback<void, std::string>(move)) {
     block.move = [to](c10::Device device) { to(device.str()); };
@@ -159,7 +166,8 @@ void bind_block(py::module_& module) {
       .def_property_readonly("cost", [](const Block& self) { return self.work.cost; })
       .def_property_readonly("recompute_cost",
                              [](const Block& self) { return self.work.recompute_cost; })
-      .def_property_readonly("awaited_bytes", [](const Block& self) { return self.levels.awaited; })
+      .def_property_readonly("expected_gradients",
+                             [](const Block& self) { return self.levels.expected_gradients; })
       .def_property_readonly("working_bytes", [](const Block& self) { return self.levels.working; })
       .def_property_readonly("largest_weight",
                              [](const Block& self) { return self.levels.largest_weight; })

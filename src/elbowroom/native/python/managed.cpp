@@ -1,6 +1,7 @@
 // Managed weights and state. torch/managed.py has the other side.
 #include "python/callbacks.h"
 #include "torch/managed_use.h"
+#include "torch/signals.h"
 
 namespace elbowroom {
 namespace {
@@ -25,16 +26,20 @@ class Use {
   std::unique_ptr<ManagedUse> use_ = std::make_unique<ManagedUse>();
 };
 
+struct SignalGuard {
+  std::optional<HeldSignals> held;
+};
+
 }  // namespace
 
 void bind_managed(py::module_& module) {
-  py::class_<Keeper, std::shared_ptr<Keeper>>(module, "Keeper", py::module_local())
+  py::class_<Manager, std::shared_ptr<Manager>>(module, "Manager", py::module_local())
       .def(py::init([](const py::function& store_for, Bytes min_size) {
-        return std::make_shared<Keeper>(callback<std::shared_ptr<Store>, std::string>(store_for),
-                                        min_size);
+        return std::make_shared<Manager>(callback<std::shared_ptr<Store>, std::string>(store_for),
+                                         min_size);
       }))
       .def("manage",
-           [](const std::shared_ptr<Keeper>& self, const py::iterable& tensors, bool are_state) {
+           [](const std::shared_ptr<Manager>& self, const py::iterable& tensors, bool are_state) {
              for (const py::handle tensor : tensors) {
                manage(self, *tensor_of(tensor).unsafeGetTensorImpl(),
                       are_state ? Managed::kState : Managed::kWeight);
@@ -47,6 +52,11 @@ void bind_managed(py::module_& module) {
       .def("send", [](Use& self) { self.open().send(); })
       .def("__enter__", [](const py::object& self) { return self; })
       .def("__exit__", [](Use& self, const py::args&) { self.close(); });
+  py::class_<SignalGuard>(module, "HeldSignals", py::module_local())
+      .def(py::init())
+      .def("__enter__", [](SignalGuard& self) { self.held.emplace(); })
+      .def("__exit__", [](SignalGuard& self, const py::args&) { self.held.reset(); });
+  module.attr("LEAST_MANAGED") = kLeastManaged;
   module.def("any_managed", &Managed::any);
   module.def("is_managed",
              [](const py::handle& tensor) { return !!Managed::find(storage_in(tensor)); });

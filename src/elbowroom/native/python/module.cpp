@@ -13,8 +13,8 @@ py::handle tensor_type;
 void connect_host(const py::kwargs& given) {
   host().place = callback<int, int64_t>(given["place"]);
   host().is_capturing = callback<bool>(given["is_capturing"]);
-  host().purport = [ask = callback<int, bool>(given["purport"])](bool for_pointer) {
-    return Py_IsInitialized() ? static_cast<Purport>(ask(for_pointer)) : Purport::kUnknown;
+  host().intent = [ask = callback<int, bool>(given["intent"])](bool for_pointer) {
+    return Py_IsInitialized() ? static_cast<Intent>(ask(for_pointer)) : Intent::kUnknown;
   };
   host().saving = [held =
                        Held(given["saving"])](const at::Tensor& tensor) -> std::optional<Saving> {
@@ -105,6 +105,13 @@ void for_each_engine(const Function& function) {
   for (const auto& engine : session->engines()) function(*engine);
 }
 
+void note(Note part) {
+  for_each_engine([&](Engine& engine) {
+    const Engine::Lock lock(engine);
+    engine.note(part);
+  });
+}
+
 // Given `SavedTensor.data`: the very object that plain autograd would hand back, or None.
 py::object original(const py::handle& data) {
   const bool ours = PyTuple_CheckExact(data.ptr()) && py::len(data) == 3 &&
@@ -161,16 +168,11 @@ PYBIND11_MODULE(_engine, module) {  // NOLINT
       engine.watch.read_comparisons();
     });
   });
-  module.def("note_checkpoint", [] {
-    for_each_engine([](Engine& engine) {
-      const Engine::Lock lock(engine);
-      engine.note(kCheckpoint);
-    });
-  });
-  module.def("note_whole_graph", [](const py::iterable& results) {
+  module.def("note_checkpoint", [] { note(kCheckpoint); });
+  module.def("note_whole_graph", [] { note(kWholeGraph); });
+  module.def("expose", [](const py::iterable& results) {
     for_each_engine([&](Engine& engine) {
       const Engine::Lock lock(engine);
-      engine.note(kWholeGraph);
       for (const py::handle result : results) {
         if (!is_tensor(result) || !is_dense(*tensor_of(result).unsafeGetTensorImpl())) continue;
         if (tensor_of(result).device() != engine.device) continue;

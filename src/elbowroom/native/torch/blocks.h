@@ -68,8 +68,8 @@ struct Block final : Account {
     Bytes plain = 0;    // the most that they would have been without a budget, lately
     Bytes moved = 0;    // what fetching and dropping managed storages has added to its tensors
     Bytes new_gradients = 0;
-    Bytes awaited = 0;  // the gradients that the weights met since the last step have yet to get
-    Bytes working = 0;  // the most that a step has added beside those
+    Bytes expected_gradients = 0;  // those that the weights met since the last step have yet to get
+    Bytes working = 0;             // the most that a step has added beside those
     Bytes largest_weight = 0;
     Bytes counted_at = -1;
     Bytes managed_on_entry = -1;

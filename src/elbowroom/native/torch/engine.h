@@ -104,8 +104,8 @@ class Engine final : public Backend, public std::enable_shared_from_this<Engine>
   void vouch(Value& value) override { watch.vouch(tensor_value(value)); }
   bool isolate(Value& value) override { return watch.isolate(tensor_value(value)); }
   void keep_copy(Value& value) override;
-  bool can_shed() const override;
-  Bytes shed(Bytes nbytes, double rival) override;
+  bool has_managed() const override;
+  Bytes evict_managed(Bytes nbytes, double rival) override;
   void replay(Recipe& recipe) override;
   bool pack(Value& value) override;
   void unpack(Value& value) override;

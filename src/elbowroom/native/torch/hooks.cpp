@@ -68,7 +68,7 @@ class HookedImpl final : public c10::TensorImpl {
   void bring(bool for_pointer) const {
     auto& self = const_cast<HookedImpl&>(*this);
     if (deferred_of(storage_of(self))) make_whole(self, nullptr);
-    if (!reach(self, for_pointer)) {
+    if (!on_access(self, for_pointer)) {
       Managed::leave(self);
       unhook(self);
     }

@@ -29,7 +29,7 @@ struct Addresses {
 };
 
 // What code wants of a managed tensor's storage or address.
-enum class Purport : uint8_t {
+enum class Intent : uint8_t {
   kUnknown,
   kName,  // only to tell it from others
   kCopy,  // to read it through the storage or the alias that it holds meanwhile
@@ -46,7 +46,7 @@ struct Host {
   // changes from step to step.
   std::function<int(int64_t)> place;
   // That of the Python code that this thread is in. It is told whether a pointer is asked for.
-  std::function<Purport(bool)> purport;
+  std::function<Intent(bool)> intent;
   // Whether Python runs its signal handlers on this thread; the signals that have one; and running
   // those that are due.
   std::function<bool()> is_main_thread;

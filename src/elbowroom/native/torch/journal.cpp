@@ -40,7 +40,7 @@ void Journal::update() {
   for_each_block([&](Block& block) {
     detail_ = detail_ || block.detail;
     block.levels.weights = block.levels.gradients = {};
-    block.levels.awaited = 0;
+    block.levels.expected_gradients = 0;
     if (block.levels.managed_on_entry < 0) block.levels.managed_on_entry = managed_bytes();
   });
 }
@@ -104,20 +104,18 @@ void Journal::close(Block& block) {
   block.log.raise_last(block.shown().crest);
 }
 
-void Journal::await(StorageRecord& record, const at::Tensor& tensor) {
-  const at::TensorBase& base = base_of(tensor);
-  if (!base.requires_grad() || !base.is_leaf()) return;
-  record.awaited_in = round_;
-  if (base.unsafeGetTensorImpl()->grad().defined()) return;
-  for_each_block([&](Block& block) { block.levels.awaited += record.nbytes; });
-}
-
 // A leaf that the block made, as checkpointing or a gradient penalty does, is no weight.
 void Journal::meet(StorageRecord& record, const at::Tensor& tensor) {
-  if (c10::GradMode::is_enabled() && record.awaited_in != round_) await(record, tensor);
-  if (record.found_in == round_) return;
+  const bool may_expect = c10::GradMode::is_enabled() && record.expected_in != round_;
+  if (!may_expect && record.found_in == round_) return;
   const at::TensorBase& base = base_of(tensor);
   const bool trains = base.requires_grad() && base.is_leaf();
+  if (may_expect && trains) {
+    record.expected_in = round_;
+    const Bytes gradient = base.unsafeGetTensorImpl()->grad().defined() ? 0 : record.nbytes;
+    for_each_block([&](Block& block) { block.levels.expected_gradients += gradient; });
+  }
+  if (record.found_in == round_) return;
   if (!is_python_parameter(*base.unsafeGetTensorImpl()) && (record.serial || !trains)) return;
   record.weight = true;
   record.found_in = round_;
@@ -143,7 +141,7 @@ void Journal::put_off(Bytes spared) {
     const Bytes plain = block.own_tensors() + pool_.totals.absent - pool_.totals.surplus;
     block.levels.plain = std::max(block.levels.plain, plain + spared);
     if (in_step_) {
-      const Bytes gradients = in_backward_ ? block.levels.awaited : 0;
+      const Bytes gradients = in_backward_ ? block.levels.expected_gradients : 0;
       block.levels.working =
           std::max(block.levels.working, block.own_tensors() - block.levels.base - gradients);
     }
@@ -224,7 +222,8 @@ void Journal::read(Block& block, int place, bool replayed) const {
   if (in_backward_) {
     phase = Phase::kBackward;
     const Bytes saved = std::max<Bytes>(pool_.totals.held + levels.unsaved, 0);
-    reading.gradients = std::min(added - saved, levels.awaited);  // the rest is not the weights'
+    reading.gradients =
+        std::min(added - saved, levels.expected_gradients);  // the rest is not the weights'
     reading.activations = added - reading.gradients;
   } else if (in_step_) {
     reading.gradients = levels.new_gradients;

@@ -51,7 +51,6 @@ class Journal {
   void for_each_block(const Visit& visit) const {
     for (const auto& account : pool_.accounts.all()) visit(block_of(*account));
   }
-  void await(StorageRecord& record, const at::Tensor& tensor);
   void read(int place, bool replayed);
   void read(Block& block, int place, bool replayed) const;
   Placement placement(const Block& block) const;

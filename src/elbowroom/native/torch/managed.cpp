@@ -16,7 +16,7 @@ struct Members {
 };
 
 Members& members = *new Members;
-std::atomic<int64_t> managed_count = 0, away_bytes = 0, keepers = 0;
+std::atomic<int64_t> managed_count = 0, away_bytes = 0, managers = 0;
 int forks = 0;
 
 void release_owner(void* context) {
@@ -26,7 +26,7 @@ void release_owner(void* context) {
 
 }  // namespace
 
-Keeper::Keeper(StoreFor store_for, Bytes least)
+Manager::Manager(StoreFor store_for, Bytes least)
     : min_size(least), store_for_(std::move(store_for)), born_(forks) {
   static const int registered =
       pthread_atfork([] { members.lock.lock(); }, [] { members.lock.unlock(); },
@@ -35,16 +35,16 @@ Keeper::Keeper(StoreFor store_for, Bytes least)
                        ++forks;
                      });
   std::ignore = registered;
-  ++keepers;
+  ++managers;
 }
 
-Keeper::~Keeper() { --keepers; }
+Manager::~Manager() { --managers; }
 
-bool Keeper::any() { return keepers.load(std::memory_order_relaxed) > 0; }
+bool Manager::any() { return managers.load(std::memory_order_relaxed) > 0; }
 
-bool Keeper::is_ours() const { return born_ == forks; }
+bool Manager::is_ours() const { return born_ == forks; }
 
-Store* Keeper::store(c10::Device device) {
+Store* Manager::store(c10::Device device) {
   if (!stores_.contains(device)) stores_.emplace(device, store_for_(device.str()));
   return stores_.at(device).get();
 }
@@ -121,14 +121,14 @@ void Managed::join(c10::TensorImpl& tensor, bool is_given) {
 void Managed::retire() {
   const std::shared_ptr<Managed> self = shared_from_this();
   forget_copy();
-  keeper.reset();
+  manager.reset();
   const std::lock_guard lock(members.lock);
   for (const c10::TensorImpl* tensor : std::exchange(tensors_, {})) members.by_tensor.erase(tensor);
   members.by_storage.erase(&storage());
 }
 
 bool Managed::is_active() const {
-  const std::shared_ptr<Keeper> alive = keeper.lock();
+  const std::shared_ptr<Manager> alive = manager.lock();
   return alive && alive->is_ours();
 }
 
@@ -146,13 +146,18 @@ bool Managed::is_trained(bool in_step) const {
   return std::ranges::any_of(tensors_, [](c10::TensorImpl* one) { return one->grad().defined(); });
 }
 
-bool Managed::has_strangers(int known) const {
+bool Managed::is_held_by_python() const {
   const c10::impl::PyObjectSlot& slot = *storage().pyobj_slot();
-  if (slot.load_pyobj() && !is_named && !slot.has_unique_reference()) return true;
+  return slot.load_pyobj() && !slot.has_unique_reference();
+}
+
+bool Managed::has_strangers(int known) const {
+  if (!is_named && is_held_by_python()) return true;
+  const bool has_object = storage().pyobj_slot()->load_pyobj() != nullptr;
   const std::lock_guard lock(members.lock);
   const auto ours = std::ranges::count(
       tensors_, &storage(), [](const c10::TensorImpl* tensor) { return storage_of(*tensor); });
-  return static_cast<int64_t>(weak_.use_count()) > ours + known + (slot.load_pyobj() ? 1 : 0);
+  return static_cast<int64_t>(weak_.use_count()) > ours + known + (has_object ? 1 : 0);
 }
 
 // Shared memory, NumPy's, and a slice of another storage all have an owner as their context.
@@ -167,7 +172,7 @@ bool Managed::can_go(int known) {
 }
 
 bool Managed::send() {
-  const std::shared_ptr<Keeper> owner = keeper.lock();
+  const std::shared_ptr<Manager> owner = manager.lock();
   Store* store = owner ? owner->store(device) : nullptr;
   if (!store) return false;
   follow_stream();

@@ -18,15 +18,15 @@
 namespace elbowroom {
 
 // A budget's hold on what it manages. Once it is gone, each tensor comes back when it is next used.
-class Keeper {
+class Manager {
  public:
   // Null if that device has no tier.
   using StoreFor = std::function<std::shared_ptr<Store>(std::string)>;
 
-  Keeper(StoreFor store_for, Bytes least);
-  Keeper(const Keeper&) = delete;
-  Keeper& operator=(const Keeper&) = delete;
-  ~Keeper();
+  Manager(StoreFor store_for, Bytes least);
+  Manager(const Manager&) = delete;
+  Manager& operator=(const Manager&) = delete;
+  ~Manager();
 
   static bool any();
   // False in a forked child, which cannot reach the tier.
@@ -80,6 +80,7 @@ class Managed : public std::enable_shared_from_this<Managed> {
   const void* address() const { return address_of(storage()); }
   c10::StorageImpl& storage() const { return *weak_._unsafe_get_target(); }
   c10::Storage lock() const { return c10::Storage(weak_.lock()); }
+  bool is_held_by_python() const;
   // Whether anything holds the storage but its hooked tensors and `known` other references.
   bool has_strangers(int known) const;
   // Whether nothing would miss its bytes.
@@ -109,7 +110,7 @@ class Managed : public std::enable_shared_from_this<Managed> {
   const Kind kind;
   const c10::Device device;
   const Bytes nbytes;
-  std::weak_ptr<Keeper> keeper;
+  std::weak_ptr<Manager> manager;
   std::atomic<Place> place = kHere;
   std::atomic<int> locks = 0;
 
@@ -120,7 +121,7 @@ class Managed : public std::enable_shared_from_this<Managed> {
   bool is_cold = false;        // it is a mapped file that has not been read yet
   bool was_away = false;       // since it was last written
   bool is_new = true;          // no step has used it
-  bool was_built = false;      // inside a block
+  bool made_in_block = false;  // inside a block
   bool has_trained = false;
   int64_t sent_in = -1;
   std::vector<int> visits;  // its places in the order of use

@@ -13,9 +13,6 @@ TORCH_API bool in_parallel_region();
 namespace elbowroom {
 namespace {
 
-// A transfer of less would be mostly overhead.
-constexpr Bytes kLeastManaged = 64 << 10;
-
 thread_local int running_kernels = 0;
 
 // Takes the locks that a device's `Residency` needs.
@@ -62,8 +59,16 @@ void lend(c10::TensorImpl& tensor) {
   unhook(tensor);
 }
 
-bool is_in_use_by_python(c10::StorageImpl& storage) {
-  return storage.pyobj_slot()->load_pyobj() && !storage.pyobj_slot()->has_unique_reference();
+// Starts the copies back of the next weights, and in backward of the optimizer's state.
+void fetch_ahead(c10::Device device) {
+  if (Streams(device).capturing()) return;
+  const Entered entered(device);
+  entered.residency.fetch_ahead(entered.engine());
+}
+
+bool awaits_state(c10::Device device) {
+  return (device.is_cpu() || device.is_cuda()) && backward_id() != -1 &&
+         Residency::on(device).totals.away[Managed::kState];
 }
 
 }  // namespace
@@ -79,21 +84,18 @@ ManagedUse::~ManagedUse() {
   }
 }
 
-void ManagedUse::add(const c10::StorageImpl* storage) {
-  if (std::shared_ptr<Managed> managed = Managed::find(storage)) {
-    entries_.emplace_back(std::move(managed)).managed->locks += 1;
-  }
+bool ManagedUse::add(const c10::StorageImpl* storage) {
+  std::shared_ptr<Managed> managed = Managed::find(storage);
+  if (!managed) return false;
+  entries_.emplace_back(std::move(managed)).managed->locks += 1;
+  return true;
 }
 
 void ManagedUse::bring(bool step) {
   for (Entry& entry : entries_) {
     if (entry.is_read) bring(entry, step);
   }
-  if (!step || entries_.empty()) return;
-  const c10::Device device = entries_.front().managed->device;
-  if (Streams(device).capturing()) return;
-  const Entered entered(device);
-  entered.residency.fetch_ahead(entered.engine());
+  if (step && !entries_.empty()) fetch_ahead(entries_.front().managed->device);
 }
 
 void ManagedUse::bring(Entry& entry, bool step) {
@@ -118,7 +120,7 @@ void ManagedUse::bring(Entry& entry, bool step) {
   if (managed.place == Managed::kIncoming) managed.collect();
   entry.is_blank = blank;
   managed.follow_stream();
-  if (managed.keeper.expired() && !blank) managed.retire();
+  if (managed.manager.expired() && !blank) managed.retire();
 }
 
 void ManagedUse::bring_ahead() {
@@ -144,28 +146,20 @@ void ManagedUse::send() {
 void ManagedUse::around(const Call& call, c10::function_ref<void()> run) {
   const Traits& traits = call.traits;
   ManagedUse use;
-  c10::SmallVector<bool, 8> written;
   for (const Argument& argument : call.tensors) {
-    use.add(storage_of(argument.impl()));
-    if (use.entries_.size() == written.size()) continue;
-    written.push_back(argument.written);
-    use.entries_.back().is_read = !traits.reads_shape || argument.kind->index || argument.written;
-    use.entries_.back().is_replaced = replaces(call, argument);
+    if (!use.add(storage_of(argument.impl()))) continue;
+    Entry& entry = use.entries_.back();
+    entry.is_read = !traits.reads_shape || argument.kind->index || argument.written;
+    entry.is_written = argument.written;
+    entry.is_replaced = replaces(call, argument);
   }
   use.bring(true);
-  if (use.entries_.empty() && (call.device.is_cpu() || call.device.is_cuda()) &&
-      backward_id() != -1 && Residency::on(call.device).totals.away[Managed::kState] &&
-      !Streams(call.device).capturing()) {
-    const Entered entered(call.device);
-    entered.residency.fetch_ahead(entered.engine());
-  }
+  if (use.entries_.empty() && awaits_state(call.device)) fetch_ahead(call.device);
   const bool may_write = traits.opaque || traits.name == "set";
-  for (size_t index = 0; index < written.size(); ++index) {
-    if (!written[index] && !may_write) continue;
-    Entry& entry = use.entries_[index];
+  for (const Entry& entry : use.entries_) {
+    if (entry.is_blank || !(entry.is_written || may_write)) continue;
     const std::lock_guard lock(managed_mutex());
-    if (entry.is_blank) continue;
-    written[index] ? entry.managed->forget_copy() : entry.managed->doubt_copy();
+    entry.is_written ? entry.managed->forget_copy() : entry.managed->doubt_copy();
   }
   for (const Argument& argument : call.tensors) {
     if (traits.asynchronous && is_hooked(argument.impl())) lend(argument.impl());
@@ -181,21 +175,21 @@ void ManagedUse::around(const Call& call, c10::function_ref<void()> run) {
   }
 }
 
-void manage(const std::shared_ptr<Keeper>& keeper, c10::TensorImpl& tensor, Managed::Kind kind) {
+void manage(const std::shared_ptr<Manager>& manager, c10::TensorImpl& tensor, Managed::Kind kind) {
   if (!is_dense(tensor)) return;
   const c10::Storage& storage = tensor.unsafe_storage();
   const Entered entered(storage.device());
   std::shared_ptr<Managed> managed = Managed::find(storage_of(tensor));
   if (!managed) {
-    if (size_of(*storage_of(tensor)) <= std::max(keeper->min_size, kLeastManaged)) return;
+    if (size_of(*storage_of(tensor)) <= std::max(manager->min_size, kLeastManaged)) return;
     if (Engine* engine = entered.engine()) {
       StorageRecord* record = engine->storages.find(storage_of(tensor));
       if (record) engine->watch.expose(*record, false);
     }
     managed = entered.residency.add(storage, kind);
-    managed->was_built = entered.engine() && kind == Managed::kWeight;
+    managed->made_in_block = entered.engine() && kind == Managed::kWeight;
   }
-  managed->keeper = keeper;
+  managed->manager = manager;
   managed->join(tensor, true);
 }
 
@@ -204,23 +198,23 @@ void follow_assignment(c10::TensorImpl& tensor) {
   const auto [before, is_given] = Managed::of(tensor);
   if (before && &before->storage() == storage_of(tensor)) return;
   Managed::leave(tensor);
-  if (const auto keeper = is_given ? before->keeper.lock() : nullptr) {
-    manage(keeper, tensor, before->kind);
+  if (const auto manager = is_given ? before->manager.lock() : nullptr) {
+    manage(manager, tensor, before->kind);
   }
 }
 
 // A pointer is good for as long as the tensor that gave it lives, so that tensor becomes one that
 // keeps its storage in memory. If it is a mere alias, as from `.data`, the pointer may well outlive
 // it: for the rest of the step, or for good if a step's own code took it.
-bool reach(c10::TensorImpl& tensor, bool for_pointer) {
+bool on_access(c10::TensorImpl& tensor, bool for_pointer) {
   const std::shared_ptr<Managed> managed = Managed::find(storage_of(tensor));
   if (!managed) return false;
   const bool in_kernel = managed->locks && (running_kernels || at::in_parallel_region());
   if (in_kernel && managed->place == Managed::kHere) return true;
-  const Purport purport = in_kernel ? Purport::kUnknown : host().purport(for_pointer);
-  if (purport == Purport::kName) {
+  const Intent intent = in_kernel ? Intent::kUnknown : host().intent(for_pointer);
+  if (intent == Intent::kName) {
     const std::lock_guard lock(managed_mutex());
-    managed->is_named = managed->is_named || !is_in_use_by_python(managed->storage());
+    managed->is_named = managed->is_named || !managed->is_held_by_python();
     return true;
   }
   ManagedUse use;
@@ -232,7 +226,7 @@ bool reach(c10::TensorImpl& tensor, bool for_pointer) {
   const bool in_step = entered.engine() && entered.engine()->journal.in_step();
   managed->doubt_copy();
   managed->is_named = false;
-  if (purport == Purport::kCopy) return is_given || !for_pointer;
+  if (intent == Intent::kCopy) return is_given || !for_pointer;
   if (in_step || (is_given && for_pointer)) managed->stays = true;
   if (managed->owns_memory() && !managed->has_strangers(0)) {  // so that NumPy's mark shows
     c10::StorageImpl& storage = managed->storage();

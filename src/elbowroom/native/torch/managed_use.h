@@ -7,7 +7,10 @@
 
 namespace elbowroom {
 
-// Keeps storages in memory for as long as it lives. Those that are not managed are passed over.
+// A transfer of less would be mostly overhead.
+constexpr Bytes kLeastManaged = 64 << 10;
+
+// Keeps storages in memory for as long as it lives.
 class ManagedUse {
  public:
   ManagedUse() = default;
@@ -15,7 +18,8 @@ class ManagedUse {
   ManagedUse& operator=(const ManagedUse&) = delete;
   ~ManagedUse();
 
-  void add(const c10::StorageImpl* storage);
+  // False if it is not managed, and is passed over.
+  bool add(const c10::StorageImpl* storage);
   // Brings back all that was added. If it is for a `step`, the next weights are fetched too.
   void bring(bool step);
   // Only starts that, as far as there is room.
@@ -29,7 +33,7 @@ class ManagedUse {
  private:
   struct Entry {
     std::shared_ptr<Managed> managed;
-    bool is_read = true, is_replaced = false, is_blank = false;
+    bool is_read = true, is_written = false, is_replaced = false, is_blank = false;
   };
 
   void bring(Entry& entry, bool step);
@@ -37,11 +41,11 @@ class ManagedUse {
   std::vector<Entry> entries_;
 };
 
-// From now on the tensor's bytes may wait in the keeper's tier. Small ones are passed over.
-void manage(const std::shared_ptr<Keeper>& keeper, c10::TensorImpl& tensor, Managed::Kind kind);
+// From now on the tensor's bytes may wait in the manager's tier. Small ones are passed over.
+void manage(const std::shared_ptr<Manager>& manager, c10::TensorImpl& tensor, Managed::Kind kind);
 // A hooked tensor's `.data` has been assigned.
 void follow_assignment(c10::TensorImpl& tensor);
 // A hooked tensor is asked for its storage, or for a pointer. False if it needs its hooks no more.
-bool reach(c10::TensorImpl& tensor, bool for_pointer);
+bool on_access(c10::TensorImpl& tensor, bool for_pointer);
 
 }  // namespace elbowroom

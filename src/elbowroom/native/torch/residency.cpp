@@ -50,7 +50,7 @@ void Residency::new_step(Engine& engine, std::optional<double> cost) {
   if (!engine.handles.any()) ++step_;
   Bytes managed_bytes = 0;
   for (const auto& managed : found) managed_bytes += managed->nbytes;
-  engine.pool.accounts.set_sheddable(managed_bytes);
+  engine.pool.accounts.set_managed_bytes(managed_bytes);
   const bool any_away = totals.away[Managed::kWeight] || totals.away[Managed::kState];
   if (!cost) allowance_ = any_away ? here() : kUnlimited;
   if (cost) headroom_ -= headroom_ / 16;
@@ -59,7 +59,7 @@ void Residency::new_step(Engine& engine, std::optional<double> cost) {
   moving_ = 0;
   speeds_.clear();
   for (const auto& managed : found) {
-    if (managed->keeper.expired() && managed->place == Managed::kHere && !managed->locks) {
+    if (managed->manager.expired() && managed->place == Managed::kHere && !managed->locks) {
       managed->retire();
     }
   }
@@ -71,7 +71,7 @@ bool Residency::make_room(Bytes nbytes, Engine* engine, bool ahead) {
   if (engine && engine->may_evict) return true;  // the allocation will
   // A signal's handler can come while the pool is at work, and is then treated as if outside.
   const Bytes over = engine ? nbytes : here() + nbytes - allowance_;
-  return over <= 0 || shed(engine, over, kNever) >= over || !ahead;
+  return over <= 0 || evict(engine, over, kNever) >= over || !ahead;
 }
 
 bool Residency::fetch(Managed& managed, Engine* engine, bool ahead, bool blank) {
@@ -86,7 +86,7 @@ bool Residency::fetch(Managed& managed, Engine* engine, bool ahead, bool blank) 
       break;
     } catch (const c10::OutOfMemoryError&) {
       if (ahead) return false;
-      if (!shed(engine, managed.nbytes, kNever)) throw;
+      if (!evict(engine, managed.nbytes, kNever)) throw;
     }
   }
   if (engine) engine->journal.moved(next_serial(), managed.nbytes);
@@ -153,7 +153,7 @@ Bytes Residency::pinned(Engine& engine) {
   return total;
 }
 
-Residency::Grade Residency::grade(const Managed& managed) const {
+Residency::Rank Residency::rank(const Managed& managed) const {
   if (managed.place == Managed::kAway || managed.locks || is_pinned(managed)) return kKept;
   if (managed.kind == Managed::kState) {
     if (managed.place == Managed::kIncoming) return kEarly;
@@ -168,8 +168,8 @@ Residency::Grade Residency::grade(const Managed& managed) const {
 }
 
 bool Residency::is_ready(Managed& managed) {
-  const std::shared_ptr<Keeper> keeper = managed.keeper.lock();
-  Store* store = keeper && keeper->is_ours() ? keeper->store(managed.device) : nullptr;
+  const std::shared_ptr<Manager> manager = managed.manager.lock();
+  Store* store = manager && manager->is_ours() ? manager->store(managed.device) : nullptr;
   if (store && !speeds_.contains(store)) {
     store->renew();
     speeds_[store] = store->speed();
@@ -178,23 +178,23 @@ bool Residency::is_ready(Managed& managed) {
 }
 
 // For each byte. `seconds` is given the time that the tier would be busy.
-double Residency::price(Managed& managed, Grade grade, Engine* engine, double& seconds) {
-  const std::shared_ptr<Keeper> keeper = managed.keeper.lock();
-  if (grade == kLast || !keeper) return kNever;
-  const Speed& speed = speeds_.at(keeper->store(managed.device));
+double Residency::price(Managed& managed, Rank rank, Engine* engine, double& seconds) {
+  const std::shared_ptr<Manager> manager = managed.manager.lock();
+  if (rank == kLast || !manager) return kNever;
+  const Speed& speed = speeds_.at(manager->store(managed.device));
   const auto nbytes = static_cast<double>(managed.nbytes);
   // A weight is written once, and state in each step. A write is read back to be sure.
-  const int transfers = grade == kUnsent ? 3 : 1;
+  const int transfers = rank == kUnsent ? 3 : 1;
   seconds = transfers * speed.latency +
-            nbytes * (grade == kUnsent ? speed.write + 2 * speed.read : speed.read);
+            nbytes * (rank == kUnsent ? speed.write + 2 * speed.read : speed.read);
   const double step = std::max(step_cost_, engine ? engine->pool.accounts.step.cost : 0);
   const bool hidden = moving_ + seconds <= kHiddenShare * step;
   return (transfers * speed.toll(managed.nbytes) + (hidden ? 0 : seconds)) / nbytes;
 }
 
-Bytes Residency::shed(Engine* engine, Bytes nbytes, double rival) {
+Bytes Residency::evict(Engine* engine, Bytes nbytes, double rival) {
   struct Candidate {
-    Grade grade;
+    Rank rank;
     int64_t order;
     Managed* managed;
   };
@@ -202,27 +202,31 @@ Bytes Residency::shed(Engine* engine, Bytes nbytes, double rival) {
   std::vector<Candidate> candidates;
   for (int64_t index = 0; index < std::ssize(found); ++index) {
     Managed& managed = *found[index];
-    const Grade grade = this->grade(managed);
-    if (grade == kKept || (grade == kLast && is_early_)) continue;
+    const Rank rank = this->rank(managed);
+    if (rank == kKept || (rank == kLast && is_early_)) continue;
     const int64_t later = managed.kind == Managed::kWeight ? order_.distance(managed) : index;
     // Of what is on its way out, the first has been waited for longest.
-    candidates.push_back({grade, grade == kSent ? index : -later, &managed});
+    candidates.push_back({rank, rank == kSent ? index : -later, &managed});
   }
-  std::ranges::sort(candidates, {}, [](auto& one) { return std::pair(one.grade, one.order); });
+  // This is asked before each of the pool's evictions, and often gets no further than the first.
+  const auto turn = [](const Candidate& one) { return std::pair(one.rank, one.order); };
+  std::ranges::make_heap(candidates, std::greater(), turn);
   Bytes freed = 0;
   std::optional<HeldSignals> held;
-  for (const auto& [grade, order, managed] : candidates) {
+  for (; !candidates.empty(); candidates.pop_back()) {
+    std::ranges::pop_heap(candidates, std::greater(), turn);
+    const auto& [rank, order, managed] = candidates.back();
     // A program that is still setting up has imports and data to come, which pass no hook.
-    const bool sets_up = managed->is_new && managed->was_built && managed->device.is_cpu();
+    const bool sets_up = managed->is_new && managed->made_in_block && managed->device.is_cpu();
     if (freed >= nbytes && !sets_up) break;
     if (!is_ready(*managed)) continue;
     double seconds = 0;
-    if (grade != kEarly && price(*managed, grade, engine, seconds) > rival) break;
+    if (rank != kEarly && price(*managed, rank, engine, seconds) > rival) break;
     if (!held) held.emplace();
     if (!let_go(*managed, engine)) continue;
     freed += managed->nbytes;
     moving_ += seconds;
-    if (grade == kEarly) headroom_ += managed->nbytes;
+    if (rank == kEarly) headroom_ += managed->nbytes;
   }
   if (engine && freed) allowance_ = std::min(allowance_, here());
   return freed;
@@ -240,7 +244,7 @@ bool Residency::let_go(Managed& managed, Engine* engine) {
       serial = engine->allocations->serial_of(managed.address());
     }
     if (!managed.can_go(known) || !managed.drop(known)) return false;
-    if (engine) engine->pool.accounts.count_shed(managed.nbytes);
+    if (engine) engine->pool.accounts.count_managed_eviction(managed.nbytes);
   }
   if (engine) engine->journal.moved(serial, -managed.nbytes);
   return true;

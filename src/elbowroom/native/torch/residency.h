@@ -32,7 +32,7 @@ class Residency {
   // State that has just been updated starts on its way, if it had to go last time.
   void send_ahead(Managed& state, Engine* engine);
   // Frees at least `nbytes`, as far as each byte costs less than `rival`. Returns what it freed.
-  Bytes shed(Engine* engine, Bytes nbytes, double rival);
+  Bytes evict(Engine* engine, Bytes nbytes, double rival);
 
   // Its address has to hold until the next step begins.
   void pin(Managed& managed) const {
@@ -46,13 +46,13 @@ class Residency {
 
  private:
   // In the order in which they go.
-  enum Grade : uint8_t { kEarly, kSent, kCopied, kFrozen, kUnsent, kLast, kKept };
+  enum Rank : uint8_t { kEarly, kSent, kCopied, kFrozen, kUnsent, kLast, kKept };
 
   std::vector<std::shared_ptr<Managed>> all();
   Bytes here() const { return totals.here[Managed::kWeight] + totals.here[Managed::kState]; }
   bool is_pinned(const Managed& managed) const;
-  Grade grade(const Managed& managed) const;
-  double price(Managed& managed, Grade grade, Engine* engine, double& seconds);
+  Rank rank(const Managed& managed) const;
+  double price(Managed& managed, Rank rank, Engine* engine, double& seconds);
   bool make_room(Bytes nbytes, Engine* engine, bool ahead);
   bool let_go(Managed& managed, Engine* engine);
   bool is_ready(Managed& managed);

@@ -115,12 +115,12 @@ Bytes Engine::movable_bytes(const Block& block) {
   return total;
 }
 
-bool Engine::can_shed() const { return Managed::any(); }
+bool Engine::has_managed() const { return Managed::any(); }
 
-Bytes Engine::shed(Bytes nbytes, double rival) {
+Bytes Engine::evict_managed(Bytes nbytes, double rival) {
   const Streams::OnMain stream(streams);
   const std::lock_guard lock(managed_mutex());
-  return Residency::on(device).shed(this, nbytes, rival);
+  return Residency::on(device).evict(this, nbytes, rival);
 }
 
 void Engine::keep_copy(Value& value) {

@@ -17,7 +17,7 @@ thread_local Session* open_session = nullptr;
 // Between blocks, the key stays on for as long as operators may have to fetch managed tensors.
 thread_local bool keeps_key = false;
 
-bool wants_key() { return Keeper::any() || Managed::any_away(); }
+bool wants_key() { return Manager::any() || Managed::any_away(); }
 
 // Autograd carries thread-local Python objects to its own threads. Ours is None, and has the
 // session in its deleter, which needs no GIL. Copying it costs each backward node some time, so one

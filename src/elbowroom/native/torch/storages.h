@@ -86,10 +86,10 @@ struct StorageRecord {
   bool is_setter = false;            // it is in the table of who set each flag
   const void* written_by = nullptr;  // the running operator
   int place = 0;
-  int64_t used_in = -1;     // the last step in which it was guarded or exposed
-  int64_t found_in = -1;    // the last one that counted it among the weights
-  int64_t awaited_in = -1;  // and among those that are to get a gradient
-  int64_t written_in = -1;  // the journal's round in which an operator last wrote to it
+  int64_t used_in = -1;      // the last step in which it was guarded or exposed
+  int64_t found_in = -1;     // the last one that counted it among the weights
+  int64_t expected_in = -1;  // and among those that are to get a gradient
+  int64_t written_in = -1;   // the journal's round in which an operator last wrote to it
   Digest digest;
   Label label;
 };

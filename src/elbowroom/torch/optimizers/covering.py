@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from elbowroom.core.settings import Settings
 from elbowroom.torch import blocks, cuda, managed, private
 from elbowroom.torch.engine import native
+from elbowroom.torch.managers import Manager
 from elbowroom.torch.optimizers.room import Room, refusing, trained
 from elbowroom.torch.private import dense_parts
 from elbowroom.torch.refusals.steps import Update, updating
@@ -53,7 +54,7 @@ def covered(optimizer: Optimizer) -> Iterator[Room | None]:
         maker.stepped.add(id(optimizer))
 
 
-def _with_tier(settings: Settings, manager: managed.Manager | None) -> Settings:
+def _with_tier(settings: Settings, manager: Manager | None) -> Settings:
     if manager is None:
         return settings
     theirs = manager.settings

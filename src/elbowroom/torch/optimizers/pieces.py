@@ -17,20 +17,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from elbowroom.core.signals import uninterrupted
 from elbowroom.torch import private
 from elbowroom.torch.engine import is_absent, native
-from elbowroom.torch.managed import Manager
+from elbowroom.torch.managers import Manager
 from elbowroom.torch.optimizers.room import MOST_PER_BYTE, Room, refusing, trained
 from elbowroom.torch.parts import state_of
 from elbowroom.torch.private import dense_parts
+from elbowroom.torch.refusals.optimizers import PYTORCHS
 
-_SEPARABLE = {
-    f"{name}.step": getattr(torch.optim, name)
-    for name in (
-        "Adadelta Adafactor Adagrad Adam Adamax ASGD Muon NAdam RAdam RMSprop Rprop SGD"
-    ).split()
-}
+_SEPARABLE = {f"{name}.step": getattr(torch.optim, name) for name in PYTORCHS}
 _FOR_MATRICES = "Adafactor.step", "Muon.step"
 _SAMPLE = {"cpu": 512, "cuda": 4096}
 """Elements. Their bytes make the scalars beside them less than a quarter."""
@@ -124,7 +119,7 @@ def _stream(
             most //= 2
         overlaps = room.can_make(2 * max(most, least))
     pieces = list(_joined(singles, most, attrgetter("nbytes")))
-    with uninterrupted(), room.finished():
+    with native().HeldSignals(), room.finished():
         for piece, later in zip_longest(pieces, pieces[1:] * overlaps):
             coming = state_of(optimizer, later.weights) if later else []
             with native().Use(state_of(optimizer, piece.weights)) as now:

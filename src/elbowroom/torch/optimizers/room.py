@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from elbowroom.core.errors import BudgetExceeded
 from elbowroom.torch import blocks, cuda
 from elbowroom.torch.engine import native
-from elbowroom.torch.managed import Manager
+from elbowroom.torch.managers import Manager
 from elbowroom.torch.private import dense_parts
 from elbowroom.torch.refusals.breaches import UNANNOUNCED
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
 from operator import call
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -68,6 +68,16 @@ def generated_call(graph: Any) -> FunctionType | None:
         if isinstance(function, FunctionType) and function.__name__ == "call":
             return function
     return None
+
+
+def runs_other_backend(frames: list[FrameType]) -> bool:
+    """Whether these frames, the innermost first, are in a compiled forward but not Inductor's."""
+    for frame in frames:
+        if frame.f_code.co_qualname == "CompiledFxGraph.__call__":
+            return False
+        if frame.f_code.co_qualname.endswith("CompiledFunction.forward"):
+            return True
+    return False
 
 
 def uses_cuda_graphs(graph: Any) -> bool:

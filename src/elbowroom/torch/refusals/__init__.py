@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from elbowroom.core.errors import BudgetExceeded
+from elbowroom.core import errors
 from elbowroom.core.settings import Settings
 from elbowroom.core.sizes import format_at_least, format_size
 from elbowroom.planning.drawing import decode_kept
@@ -19,16 +19,13 @@ from elbowroom.torch.refusals.breaches import ALLOCATOR, Breach
 from elbowroom.torch.refusals.changes import Findings, Remedies, changes
 from elbowroom.torch.refusals.forecast import forecast
 from elbowroom.torch.refusals.holdings import holdings
-from elbowroom.torch.refusals.steps import Step
-from elbowroom.torch.reports import CHECKPOINT, Refused, unmanaged_in
-
-_A_CAUSE = 0.25
-_ONE_OPERATOR = 3
-"""A part that is not managed is blamed if activations hold that share, and so many requests."""
+from elbowroom.torch.refusals.stacks import read_stack
+from elbowroom.torch.refusals.steps import Step, read_step
+from elbowroom.torch.reports import CHECKPOINT, OTHER_BACKEND, Refused, Unmanaged, unmanaged_in
 
 
-class OutOfBudget(BudgetExceeded, torch.OutOfMemoryError):
-    """`BudgetExceeded`, as code that handles PyTorch's own error expects it."""
+class BudgetExceeded(errors.BudgetExceeded, torch.OutOfMemoryError):
+    """`er.BudgetExceeded`, as code that handles PyTorch's own error expects it."""
 
 
 def refuse(
@@ -44,33 +41,29 @@ def refuse(
     breach, kept = Breach(*found[0]), decode_kept(found[1], places.known)
     ceiling, remedies = ceilings[breach.ceiling], Remedies(*found[2])
     try:
-        step = Step(device, settings, ceiling.measure != TENSOR_BYTES, block.training, thread)
+        stack, counts_all = read_stack(thread), ceiling.measure != TENSOR_BYTES
+        step = read_step(stack, device, settings, counts_all, block.training)
         held = holdings(step, kept, breach.level or ceiling.native.gauge.level)
-        passing = sum(
-            [one.nbytes for one in kept if one.is_passing and one.reason == Reason.GRADIENT]
-        )
-        ahead = forecast(step, block, breach, held, min(passing, held.activations))
-        lines, least = _explain(
-            Findings(step, breach, kept, held, ahead, remedies), block, settings, ceiling
-        )
-    except (
-        Exception
-    ) as odd:  # all that reads the user's objects, and must not take the error's place
+        in_flight = sum([k.nbytes for k in kept if k.is_passing and k.reason == Reason.GRADIENT])
+        ahead = forecast(step, block, breach, held, min(in_flight, held.activations))
+        parts = [OTHER_BACKEND] * stack.in_other_backend + unmanaged_in(block)
+        findings = Findings(step, breach, kept, held, ahead, remedies)
+        lines, least = _explain(findings, parts, settings, ceiling)
+    except Exception as odd:  # reading the user's objects must not take the refusal's place
         doubt = f"The least budget is only a lower bound, as the step could not be read: {odd!r}."
         lines, least = [breach.problem(ceiling), doubt], breach.least
     text = "\n".join([*lines, *_remarks(device, tier, remedies)])
-    error = OutOfBudget(refusal(str(device), text, kept))
+    error = BudgetExceeded(refusal(str(device), text, kept))
     error.least_bytes = least
     return error, Refused(text, least)
 
 
 def _explain(
-    found: Findings, block: Any, settings: Settings, ceiling: Ceiling
+    found: Findings, parts: list[Unmanaged], settings: Settings, ceiling: Ceiling
 ) -> tuple[list[str], int | None]:
     breach, held, ahead = found.breach, found.held, found.ahead
-    problem, parts, cause = breach.problem(ceiling), unmanaged_in(block), None
-    is_kept = held.activations >= max(_A_CAUSE * held.total, _ONE_OPERATOR * breach.nbytes)
-    if blamed := next((part for part in parts if is_kept and part is not CHECKPOINT), None):
+    problem, cause = breach.problem(ceiling), None
+    if blamed := _cause(parts, held, breach):
         problem += f" The cause: {blamed.note}."
         effect = f"{blamed.how}: lets the budget evict most of {format_size(held.activations)}"
         cause = Change(blamed.fix, effect, held.activations) if blamed.fix else None
@@ -82,6 +75,13 @@ def _explain(
     least = None if is_full and breach.least is None else ahead.needed
     lines += [_least(found)] * (least is not None)
     return [*lines, *[f"Note: {part.note}." for part in parts if part is not blamed]], least
+
+
+def _cause(parts: list[Unmanaged], held: Holdings, breach: Breach) -> Unmanaged | None:
+    """None if activations hold little of the memory, or no more than one operator may need."""
+    if held.activations < max(held.total / 4, 3 * breach.nbytes):
+        return None
+    return next((part for part in parts if part is not CHECKPOINT), None)
 
 
 def _most(step: Step, level: int) -> int:

@@ -14,9 +14,10 @@ from elbowroom.core.sizes import format_at_least, format_size
 from elbowroom.report.reasons import Reason
 from elbowroom.report.refusal import Change, Holdings, Kept
 from elbowroom.torch import engine
+from elbowroom.torch.managers import is_managed
 from elbowroom.torch.parts import sharder_among, state_of, weights_of
 from elbowroom.torch.refusals.breaches import HOPELESS, Breach
-from elbowroom.torch.refusals.forecast import Forecast, is_managed
+from elbowroom.torch.refusals.forecast import Forecast
 from elbowroom.torch.refusals.optimizers import is_pytorchs
 from elbowroom.torch.refusals.steps import Step
 
@@ -24,7 +25,6 @@ _TIERS = {"cpu": "/var/tmp", "cuda": "host"}
 _SPARED_SHARE = 0.875
 """Of logits that are made by rows. The rest is for a block of rows and what is made from it."""
 _SHAPE = re.compile(r"\w*(\[[^]]*\]).*")
-_LEAST_MANAGED = 64 << 10
 _WORTH_SAYING = 0.1
 """Of the floor, for a change that is not enough by itself."""
 
@@ -107,8 +107,8 @@ def _managing(found: Findings, call: Call, tier: dict[str, str]) -> Change:
     step = found.step
 
     def movable(tensors: list[Tensor]) -> list[int]:
-        free = [one.nbytes for one in step.parts(tensors) if not engine.is_managed(one)]
-        return [nbytes for nbytes in free if nbytes > _LEAST_MANAGED]
+        free = [one.nbytes for one in step.on_device(tensors) if not engine.is_managed(one)]
+        return [nbytes for nbytes in free if nbytes > engine.native().LEAST_MANAGED]
 
     frozen = movable([one for one in step.all_weights if not one.requires_grad])
     sizes = {"model": sum(frozen) - max(frozen, default=0)}
@@ -133,7 +133,9 @@ def _managing(found: Findings, call: Call, tier: dict[str, str]) -> Change:
 def _of_training(found: Findings) -> Iterator[Change]:
     step, held, ahead = found.step, found.held, found.ahead
     # The casts of weights, and their gradients on the way, do not shrink with the batch.
-    shapes = {str([*one.shape][::way]) for one in step.parts(step.all_weights) for way in (1, -1)}
+    shapes = {
+        str([*one.shape][::way]) for one in step.on_device(step.all_weights) for way in (1, -1)
+    }
     casts = [one.nbytes for one in found.kept if _SHAPE.sub(r"\1", one.what) in shapes]
     asked = found.breach.nbytes * (
         found.breach.nbytes not in [*casts, *map(step.size, step.trained)]

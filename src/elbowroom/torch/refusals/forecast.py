@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from torch.optim import Optimizer
-
 from elbowroom.planning.backward import moments
 from elbowroom.report.refusal import Holdings
+from elbowroom.torch.managers import is_managed
 from elbowroom.torch.parts import weights_of
 from elbowroom.torch.refusals.breaches import HOPELESS, Breach
+from elbowroom.torch.refusals.graphs import Backward
 from elbowroom.torch.refusals.optimizers import needs
-from elbowroom.torch.refusals.steps import Step, is_distributed, managers
+from elbowroom.torch.refusals.steps import Step, is_distributed
 from elbowroom.torch.reports import CHECKPOINT, HOOKS, unmanaged_in
 
 _MARGINS = {"cpu": (4 << 10, 32 << 20), "cuda": (64 << 20, 192 << 20)}
@@ -42,59 +42,78 @@ class _Update(NamedTuple):
     doubt: str | None = None
 
 
-def forecast(step: Step, block: Any, breach: Breach, held: Holdings, passing: int) -> Forecast:
-    """`passing` are the bytes among the activations that are gradients on their way."""
-    ceiling, update = block.ceilings[breach.ceiling], _update(step)
-    gradients = 0 if step.update else step.size(*[w for w in step.trained if w.grad is None])
-    if not (step.all_weights or step.backward):  # such as in the loss, which is in no module
-        gradients = block.awaited_bytes
+class _Activations(NamedTuple):
+    """The room that they need beside all the gradients."""
+
+    nbytes: int
+    doubt: str | None
+
+
+def forecast(step: Step, block: Any, breach: Breach, held: Holdings, in_flight: int) -> Forecast:
+    """`in_flight` are the bytes among the activations that are gradients on their way."""
+    ceiling = block.ceilings[breach.ceiling]
+    update, gradients = _update(step), _gradients(step, block)
     here = breach.least or ceiling.size + 1
     if step.counts_all and not step.update:  # from the second step on, the state is there all along
         here += update.state
     fixed = held.total - held.activations + gradients + update.state
     floor, guess = max(here, fixed), int(_BACKWARD * (held.activations + breach.nbytes))
     if step.update:
-        working, doubt = max(step.update.working, block.working_bytes), update.doubt
+        room = _Activations(max(step.update.working, block.working_bytes), update.doubt)
     elif step.backward:
-        working = held.activations - passing + _rest_of_backward(step, block, gradients)
-        if doubt := _doubt_of_backward(step, block):
-            working = max(working, guess - gradients)
-        if is_distributed():  # buckets, and what collectives gather
-            working += step.size(*step.trained)
-        doubt = doubt or update.doubt
+        room = _in_backward(step, block, held.activations - in_flight, gradients, guess)
     elif step.is_running or gradients:
-        # Under `extra`, little else is there by the time that all gradients are.
-        working = guess if step.counts_all else max(guess - gradients, guess // 3)
-        doubt = "the step has not reached its backward" if gradients or block.training else _UNSEEN
+        room = _in_forward(step, block, gradients, guess)
     elif step.counts_all:
-        working, doubt = 0, _UNSEEN
+        room = _Activations(0, _UNSEEN)
     else:
         return Forecast(0, 0, fixed, floor, floor, _UNSEEN)
-    needed = max(here, fixed + max(working, update.scratch))
+    needed, doubt = max(here, fixed + max(room.nbytes, update.scratch)), room.doubt or update.doubt
     if breach.kind == HOPELESS:
-        needed = max(needed, here + working)
+        needed = max(needed, here + room.nbytes)
     elif doubt and not (step.is_running or gradients or update.state):
         needed = max(needed, here + block.tensors.level // 2)  # or each try would gain one tensor
     margin = _MARGINS[step.device.type][step.counts_all] + ceiling.gauge.surprise
     return Forecast(gradients, update.state, fixed, floor, int(needed * _SLACK) + margin, doubt)
 
 
-def _doubt_of_backward(step: Step, block: Any) -> str | None:
+def _gradients(step: Step, block: Any) -> int:
+    """The bytes of those that are still to be made."""
+    if step.update:
+        return 0
+    if not step.knows_weights:
+        return int(block.expected_gradients)
+    return step.size(*[weight for weight in step.trained if weight.grad is None])
+
+
+def _in_forward(step: Step, block: Any, gradients: int, guess: int) -> _Activations:
+    # Under `extra`, little else is there by the time that all gradients are.
+    nbytes = guess if step.counts_all else max(guess - gradients, guess // 3)
+    trains = gradients or block.training
+    return _Activations(nbytes, "the step has not reached its backward" if trains else _UNSEEN)
+
+
+def _in_backward(step: Step, block: Any, kept: int, gradients: int, guess: int) -> _Activations:
+    """`kept` are the bytes of the activations that could not be evicted."""
     assert step.backward
+    nbytes = kept + _rest_of_backward(step, step.backward, block, gradients)
     if {HOOKS, CHECKPOINT} & set(unmanaged_in(block)):
-        return "nothing tells what checkpoints and saved-tensor hooks will bring back"
-    if is_distributed():
-        return "nothing tells what collectives need"
-    return step.backward.doubt
+        doubt: str | None = "nothing tells what checkpoints and saved-tensor hooks will bring back"
+    else:
+        doubt = "nothing tells what collectives need" if is_distributed() else step.backward.doubt
+    if doubt:
+        nbytes = max(nbytes, guess - gradients)
+    if is_distributed():  # buckets, and what collectives gather
+        nbytes += step.size(*step.trained)
+    return _Activations(nbytes, doubt)
 
 
-def _rest_of_backward(step: Step, block: Any, gradients: int) -> int:
+def _rest_of_backward(step: Step, backward: Backward, block: Any, gradients: int) -> int:
     """What it needs beside all the gradients. A weight may be cast, reordered or fetched."""
-    assert step.backward
-    rest, weight = moments(step.backward.nodes, step.backward.running), int(block.largest_weight)
-    if step.backward.has_sparse:  # such a table is only read by rows
+    rest, weight = moments(backward.nodes, backward.running), int(block.largest_weight)
+    if len(backward.dense_leaves) < len(backward.leaves):  # a sparse table is only read by rows
         weight = max(map(step.size, step.trained), default=0)
-    if not (step.counts_all or step.backward.has_custom):
+    if not (step.counts_all or backward.has_custom):
         return max(map(sum, rest)) + weight - gradients
     # What has run may come again beside all the gradients: in a like layer, or in the next step.
     return max(max([one.working for one in rest]) + weight, int(block.working_bytes))
@@ -110,7 +129,3 @@ def _update(step: Step) -> _Update:
             state, scratch = 0, scratch + 3 * max(map(step.size, weights_of(optimizer)), default=0)
         total = _Update(total.state + state, max(total.scratch, scratch), total.doubt or doubt)
     return total
-
-
-def is_managed(optimizer: Optimizer) -> bool:
-    return optimizer in managers and managers[optimizer]() is not None

@@ -30,11 +30,10 @@ def holdings(step: Step, kept: list[Kept], level: int) -> Holdings:
         "gradients": [one.grad for one in step.all_weights if one.is_leaf],
         "weights": step.all_weights,
     }
-    known: defaultdict[int, dict[tuple[str, int], int]] = defaultdict(
-        dict
-    )  # views share an address
+    # By address, then by kind and offset, since views share an address.
+    known: defaultdict[int, dict[tuple[str, int], int]] = defaultdict(dict)
     for kind, tensors in owned.items():
-        for tensor in filterfalse(is_absent, step.parts(tensors)):
+        for tensor in filterfalse(is_absent, step.on_device(tensors)):
             known[private.address(tensor)][kind, int(tensor.storage_offset())] = tensor.nbytes
     sums: Counter[str] = Counter()
     for one in kept:

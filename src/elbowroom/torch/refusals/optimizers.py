@@ -13,7 +13,7 @@ from elbowroom.torch.parts import state_of
 
 Rate = Callable[[dict[str, Any]], int]
 
-_PYTORCHS: dict[str, tuple[Rate, int]] = {
+PYTORCHS: dict[str, tuple[Rate, int]] = {
     "Adadelta": (lambda _: 2, 3),
     "Adafactor": (lambda _: 0, 3),
     "Adagrad": (lambda _: 1, 2),
@@ -40,12 +40,12 @@ class Needs(NamedTuple):
 
 def is_pytorchs(optimizer: Optimizer) -> bool:
     name = type(optimizer).__name__
-    return name in _PYTORCHS and type(optimizer) is getattr(torch.optim, name)
+    return name in PYTORCHS and type(optimizer) is getattr(torch.optim, name)
 
 
 def needs(optimizer: Optimizer, trained: list[Tensor], size: Callable[..., int]) -> Needs:
     """Another optimizer is judged by the weights that have their state already."""
-    known = _PYTORCHS[type(optimizer).__name__] if is_pytorchs(optimizer) else None
+    known = PYTORCHS[type(optimizer).__name__] if is_pytorchs(optimizer) else None
     ours = set(map(id, trained))
     groups = [(g, [w for w in g["params"] if id(w) in ours]) for g in optimizer.param_groups]
     every = [weight for _, weights in groups for weight in weights]

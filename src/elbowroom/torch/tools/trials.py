@@ -17,11 +17,10 @@ from elbowroom.core.settings import Settings
 from elbowroom.core.sizes import Share, format_size
 from elbowroom.core.trials import Demand, Trial
 from elbowroom.devices import host, malloc, rlimits
-from elbowroom.torch import ceilings, cuda, optimizers, targets
+from elbowroom.torch import ceilings, cuda, optimizers, refusals, targets
 from elbowroom.torch.blocks import Block
 from elbowroom.torch.ceilings import TENSOR_BYTES, Ceiling
 from elbowroom.torch.engine import native
-from elbowroom.torch.refusals import OutOfBudget
 from elbowroom.torch.refusals.breaches import Breach
 from elbowroom.torch.tools.rewinding import Start, optimizers_kept_whole
 
@@ -117,7 +116,7 @@ class Trials:
             )
         if not self._evicts:
             lines.append("No budget was evicting: this is what the plain step holds.")
-        error = OutOfBudget("\n".join(lines))
+        error = refusals.BudgetExceeded("\n".join(lines))
         error.least_bytes = least
         return error
 
@@ -215,7 +214,9 @@ class Trials:
         with Block(settings, make_ceilings=make_ceilings) as block:
             yield block
         for wall, breach in self._refusals():
-            raise OutOfBudget(f"{block.device.type.upper()} out of memory. {breach.problem(wall)}")
+            raise refusals.BudgetExceeded(
+                f"{block.device.type.upper()} out of memory. {breach.problem(wall)}"
+            )
 
     def _refusals(self) -> list[tuple[Ceiling, Breach]]:
         return [(wall, Breach(*wall.native.refusal)) for wall in self._walls if wall.native.refusal]
