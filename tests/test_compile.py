@@ -120,23 +120,6 @@ def test_a_whole_model_evicts_during_its_forward():
     assert compiled_once_each_side()
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"backend": "aot_eager"}, "a graph that Inductor has not compiled"),
-        pytest.param({"options": {"cpp_wrapper": True}}, "a compiled graph ran whole", marks=long),
-    ],
-)
-def test_a_graph_that_runs_whole_is_named_as_the_cause_of_a_refusal(options, cause):
-    fit = er.budget(extra=12 * ACTIVATION)
-    text = str(refusal(fit, torch.compile(Chain(Block, 8), **options)))
-    problem, _, change = text.split("\n")[:3]
-    assert f"The cause: {cause}" in problem
-    assert change.startswith("Try: torch.compile(model)")
-    train(whole(), fit)
-    assert fit.report.evictions > 0
-
-
 @pytest.mark.parametrize("build", [blocks, whole])
 def test_a_loose_budget_evicts_nothing_and_keeps_no_more(build):
     check_storm(build)
@@ -172,11 +155,64 @@ def test_varying_lengths_and_budgets_compile_no_more_than_plain():
     assert graphs() == without == 2
 
 
+def test_compiles_outside_a_block_leave_it_the_whole_recompile_limit():
+    function = torch.compile(torch.sin, backend="eager", dynamic=False, fullgraph=True)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for scope in (nullcontext(), er.budget(), nullcontext()):
+            with scope:
+                function(torch.ones(2)), function(torch.ones(3))
+        assert graphs() == 4
+        for scope in (nullcontext(), er.budget()):
+            with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit), scope:
+                function(torch.ones(4))
+    counters.clear()
+
+
 @long
 def test_dynamic_shapes():
     check_storm(partial(blocks, dynamic=True))
     check(partial(blocks, dynamic=True))
     assert compiled_once_each_side()
+
+
+# Refusals
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"backend": "aot_eager"}, "a graph that Inductor has not compiled"),
+        pytest.param({"options": {"cpp_wrapper": True}}, "a compiled graph ran whole", marks=long),
+    ],
+)
+def test_a_graph_that_runs_whole_is_named_as_the_cause_of_a_refusal(options, cause):
+    fit = er.budget(extra=12 * ACTIVATION)
+    text = str(refusal(fit, torch.compile(Chain(Block, 8), **options)))
+    problem, _, change = text.split("\n")[:3]
+    assert f"The cause: {cause}" in problem
+    assert change.startswith("Try: torch.compile(model)")
+    train(whole(), fit)
+    assert fit.report.evictions > 0
+
+
+def test_a_refusal_while_compiling_leaves_the_block_as_a_refusal():
+    def greedy(graph, inputs):
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            torch.ones(ACTIVATION)
+
+    function = torch.compile(torch.sin, backend=greedy)
+    for extra in (ACTIVATION, 1024):  # in the back end, and as Dynamo copies the generator's state
+        assert refusal(er.budget(extra=extra), lambda: function(torch.ones(1))).least_bytes > extra
+
+
+def test_inexact_is_not_advised_for_logits_that_a_compiled_loss_reads():
+    head, h, labels = nn.Linear(8, 2003), torch.randn(512, 8), torch.randint(2003, (512,))
+
+    def advice(loss):
+        return str(refusal(er.budget(extra="7MB"), lambda: loss(head(h), labels).backward()))
+
+    assert "exact=False" in advice(F.cross_entropy)
+    assert "exact=False" not in advice(torch.compile(F.cross_entropy, backend="aot_eager"))
 
 
 # What a step does with the graph
@@ -205,6 +241,21 @@ def test_autocast():
 
     check_storm(blocks, step)
     check(blocks, step, share=0.7)
+
+
+@long
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_compiled_autograd_traces_without_bringing_back_what_is_saved():
+    def step(model, scope):
+        with scope, torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda: model().backward())()
+
+    build, fit = partial(Chain, Block, 12), er.budget(extra=20 * ACTIVATION)
+    same = outcome(build, step, fit) == outcome(build, step, nullcontext())
+    assert same
+    assert fit.report.evictions > 0
+    assert counters["compiled_autograd"]["captures"]
+    counters.clear()
 
 
 def test_a_saved_output_that_is_changed_raises_as_in_plain():
@@ -325,8 +376,6 @@ class Attention(Block):
 
 
 class Branching(Block):
-    """The kernels of its branches are launched by functions that have no twin."""
-
     def forward(self, h):
         h = self.linear(h).sin()
         return self.linear(torch.cond(h.sum() > 0, lambda t: t.cos(), lambda t: t.tanh(), [h]))
@@ -353,6 +402,22 @@ class Convolved(nn.Module):
 def test_kinds_of_kernels(block, one_thread):
     check_storm(partial(blocks, block, 3))
     check(partial(blocks, block, 8), share=0.8)
+
+
+class Nested(Block):
+    def forward(self, h):
+        return self.region(h)
+
+    @torch.compiler.nested_compile_region
+    def region(self, h):
+        return h + self.linear(self.linear(h).sin()).tanh()
+
+
+@long
+@pytest.mark.filterwarnings("ignore:invoke_subgraph traced multiple")
+def test_a_repeated_region_is_recomputed_too():
+    check_storm(partial(whole, Nested))
+    check(partial(whole, Nested), share=0.7)
 
 
 @long
@@ -430,6 +495,20 @@ def test_a_compiled_function_that_writes_its_input():
     assert compiled_once_each_side()
 
 
+@long
+def test_a_graph_that_runs_whole_may_write_what_a_recipe_has_read():
+    decay = torch.compile(lambda scale: scale.mul_(0.5), options={"cpp_wrapper": True})
+
+    def step(model, scope):
+        scale = torch.ones(WIDTH)
+        with scope:
+            loss = (model.x + scale).sin().cos().sum()
+            decay(scale)
+            loss.backward()
+
+    check_storm(partial(Chain, Block, 0), step)
+
+
 def test_torch_func_inside_a_compiled_function():
     slopes = torch.compile(torch.func.grad(lambda x: x.sin().sum()), backend="aot_eager")
 
@@ -456,7 +535,8 @@ def test_a_budget_inside_a_compiled_step():
 
 
 @long
-def test_frozen_weights_that_are_managed_stay_movable(python, folder):
+@pytest.mark.parametrize("compiled", ["whole", "blocks"])
+def test_frozen_weights_that_are_managed_stay_movable(python, folder, compiled):
     python(
         """
         import sys, torch, elbowroom as er
@@ -469,7 +549,8 @@ def test_frozen_weights_that_are_managed_stay_movable(python, folder):
             torch.manual_seed(0)
             frozen = [nn.Linear(160, 160).requires_grad_(False) for _ in range(3)]
             model = nn.Sequential(*[one for it in frozen for one in (nn.LayerNorm(160), it)])
-            model = torch.compile(model, fullgraph=True)
+            for part in model if sys.argv[2] == "blocks" else [model]:
+                part.forward = torch.compile(part.forward, fullgraph=True)
             if fit:
                 fit.manage(model)
             for _ in range(2):
@@ -483,6 +564,7 @@ def test_frozen_weights_that_are_managed_stay_movable(python, folder):
         assert fit.report.evictions > 0
         """,
         folder,
+        compiled,
     )
 
 

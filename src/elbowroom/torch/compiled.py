@@ -26,12 +26,18 @@ _ROLES = {"in": "r", "out": "w", "in_out": "w", "": "-"}
 _ALLOCATORS = "empty_strided_cpu", "empty_strided_cuda"
 
 _local = threading.local()
+_compiled_inside: dict[int, int] = {}
+"""By Dynamo's number for a frame, how many of its entries are for use in a block."""
 
 
 def watch(engine: Any) -> None:
     when_imported(
         compiler.INDUCTOR_GRAPHS,
         lambda: divert(compiler.graph_runner(), partial(_run_graph, engine)),
+    )
+    when_imported(
+        compiler.RECOMPILE_LIMITS,
+        lambda: divert(compiler.recompile_check(), partial(_check_recompile, engine)),
     )
 
 
@@ -44,15 +50,32 @@ def settle(engine: Any, saved: Iterable[object]) -> None:
                 engine.make_whole(tensor)
 
 
+def _check_recompile(engine: Any, plain: Callable[..., Any], counts: Any, compile_id: Any) -> Any:
+    """Dynamo guards on dispatch keys, so it compiles once inside blocks and once outside.
+
+    Each side gets the whole `recompile_limit`. Past it a function runs eagerly, with other masks.
+    """
+    total, is_inside = counts.num_cache_entries, engine.is_heard()
+    inside = min(_compiled_inside.get(compile_id.frame_id, 0), total)  # they may have been cleared
+    others = total - inside if is_inside else inside
+    exceeds, limit = plain(compiler.without_entries(counts, others), compile_id)
+    _compiled_inside[compile_id.frame_id] = inside + (is_inside and not exceeds)
+    return exceeds, limit
+
+
 @never_compiled
 def _run_graph(engine: Any, plain: Callable[..., Any], graph: Any, *args: Any) -> Any:
     if not engine.is_heard():
         return plain(graph, *args)
     trains = compiler.is_training_forward(graph)
-    if (call := compiler.generated_call(graph)) and not is_diverted(call):
-        twin = _twin(engine, call, graph.source_code, trains)
-        divert(call, partial(_run_call, engine, twin, trains))
-    if call or not trains:
+    if call := compiler.generated_call(graph):
+        if not is_diverted(call):
+            twin = _twin(engine, call, graph.source_code, trains)
+            divert(call, partial(_run_call, engine, twin, trains))
+        return plain(graph, *args)
+    for written in compiler.written_inputs(graph, args[0]):
+        engine.before_write(written)
+    if not trains:
         return plain(graph, *args)
     engine.note_whole_graph()
     results = plain(graph, *args)

@@ -1,7 +1,8 @@
 """Reading the Python that Inductor generates for a graph, and adding what a budget needs to it.
 
 Such a module defines kernels, and a function `call` that allocates buffers and launches them in a
-straight line. What is not recognised is left as it is, and then its results are kept.
+straight line, or calls subgraphs that do. What is not recognised is left as it is, and then its
+results are kept.
 """
 
 from __future__ import annotations
@@ -48,21 +49,23 @@ class Module:
         self.kernels = dict(_kernels(tree))
         classes = [one.body for one in tree.body if isinstance(one, ast.ClassDef)]
         functions = [one for body in (tree.body, *classes) for one in body]
-        (self._call,) = [
-            f for f in functions if isinstance(f, ast.FunctionDef) and f.name == "call"
-        ]
+        defined = [one for one in functions if isinstance(one, ast.FunctionDef)]
+        (self._call,) = [one for one in defined if one.name == "call"]
+        self._subgraphs = [one for one in defined if _is_subgraph(one)]
 
     def call(self, is_training_forward: bool) -> ast.Module:
-        """A module that defines only `call`."""
+        """A module that defines only `call` and its subgraphs."""
+        functions: list[ast.FunctionDef] = [*self._subgraphs, self._call]
         if is_training_forward:
-            self._declare_blanks()
+            for function in functions:
+                self._declare_blanks(function)
             self._let_go_of_results()
-        return ast.fix_missing_locations(ast.Module([self._call], []))
+        return ast.fix_missing_locations(ast.Module([*functions], []))
 
-    def _declare_blanks(self) -> None:
+    def _declare_blanks(self, function: ast.FunctionDef) -> None:
         """A dead buffer that is used again would tie its new contents to the old."""
         reused: set[str] = set()
-        for body, statement in list(_statements(self._call.body)):
+        for body, statement in list(_statements(function.body)):
             line, names = self._lines[statement.lineno - 1], _names(statement)
             for name in sorted(reused.intersection(names)):
                 if names.count(name) == 1 and self._ignores(statement, line, name):
@@ -113,6 +116,11 @@ class Module:
             _insert(*steps[at], 1, "\n".join([*lines, f"del {name}"]))
             for place in its:
                 results[place] = ast.Name(f"_result{place}", ast.Load())
+
+
+def _is_subgraph(function: ast.FunctionDef) -> bool:
+    """A repeated region, a branch or a loop's body. Like `call`, it takes its inputs in a list."""
+    return function.name != "call" and [one.arg for one in function.args.args] == ["args"]
 
 
 def _kernels(tree: ast.Module) -> Iterator[tuple[str, Kernel]]:

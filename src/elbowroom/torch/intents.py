@@ -1,4 +1,4 @@
-"""What the code that asks for a managed tensor's storage or address wants of it.
+"""What the code that asks for the storage or address of a tensor with no bytes wants of it.
 
 Unknown code may hand the address to a kernel, so the tensor is fetched and stays. The libraries
 that save checkpoints ask for every tensor's, only to find those that are tied.
@@ -10,8 +10,9 @@ import sys
 from types import FrameType
 
 from elbowroom.torch import private
+from elbowroom.torch.private import compiler
 
-UNKNOWN, NAME, COPY = range(3)
+UNKNOWN, NAME, TRACE, COPY = range(4)
 """As in native/torch/host.h."""
 
 _COMPARING = {
@@ -32,6 +33,8 @@ def of_caller(for_pointer: bool) -> int:
     module = _module(frame)
     if frame.f_code.co_name in _COMPARING.get(module, "").split():
         return NAME
+    if (module, frame.f_code.co_name) == compiler.DESCRIBER:
+        return TRACE
     if module.startswith("elbowroom.") and not for_pointer:
         return NAME  # our own code reads a storage only by operators
     if module == private.PRINTING:

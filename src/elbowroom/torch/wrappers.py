@@ -44,7 +44,7 @@ def _resize(engine: Any, plain: Any) -> object:
     def resize_(storage: UntypedStorage, size: int) -> Any:
         """FSDP frees weights this way."""
         if engine.is_managing() and storage.device.type in ("cpu", "cuda"):
-            engine.before_resize(private.bytes_of(storage))
+            engine.before_write(private.bytes_of(storage))
         return plain(storage, size)
 
     return resize_

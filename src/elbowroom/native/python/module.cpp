@@ -180,7 +180,7 @@ PYBIND11_MODULE(_engine, module) {  // NOLINT
       }
     });
   });
-  module.def("before_resize", [](const py::handle& tensor) {
+  module.def("before_write", [](const py::handle& tensor) {
     for_each_engine([&](Engine& engine) { engine.before_write(tensor_of(tensor).storage()); });
   });
 }

@@ -67,7 +67,12 @@ class HookedImpl final : public c10::TensorImpl {
  private:
   void bring(bool for_pointer) const {
     auto& self = const_cast<HookedImpl&>(*this);
-    if (deferred_of(storage_of(self))) make_whole(self, nullptr);
+    if (const Deferred* deferred = deferred_of(storage_of(self))) {
+      // Compiled autograd would otherwise bring back all that is saved, only to trace it.
+      const bool may_wait = deferred->saved && !for_pointer && PyGILState_Check();
+      if (may_wait && host().intent(false) == Intent::kTrace) return;
+      make_whole(self, nullptr);
+    }
     if (!on_access(self, for_pointer)) {
       Managed::leave(self);
       unhook(self);

@@ -28,11 +28,12 @@ struct Addresses {
   bool complete;  // or it keeps too much to search
 };
 
-// What code wants of a managed tensor's storage or address.
+// What code wants of a hooked tensor's storage or address.
 enum class Intent : uint8_t {
   kUnknown,
-  kName,  // only to tell it from others
-  kCopy,  // to read it through the storage or the alias that it holds meanwhile
+  kName,   // only to tell it from others
+  kTrace,  // as that, and its size
+  kCopy,   // to read it through the storage or the alias that it holds meanwhile
 };
 
 struct Host {

@@ -212,7 +212,7 @@ bool on_access(c10::TensorImpl& tensor, bool for_pointer) {
   const bool in_kernel = managed->locks && (running_kernels || at::in_parallel_region());
   if (in_kernel && managed->place == Managed::kHere) return true;
   const Intent intent = in_kernel ? Intent::kUnknown : host().intent(for_pointer);
-  if (intent == Intent::kName) {
+  if (intent == Intent::kName || intent == Intent::kTrace) {
     const std::lock_guard lock(managed_mutex());
     managed->is_named = managed->is_named || !managed->is_held_by_python();
     return true;

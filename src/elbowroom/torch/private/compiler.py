@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial, wraps
 from operator import call
 from types import CodeType, FrameType, FunctionType
@@ -47,6 +48,22 @@ def clear_compiled(codes: list[CodeType] | None) -> list[CodeType]:
     return known
 
 
+DESCRIBER = "torch._subclasses.meta_utils", "describe_tensor"
+"""The module and function in which a trace asks for the storage of each of its inputs."""
+RECOMPILE_LIMITS = "torch._dynamo.cache_size"
+
+
+def recompile_check() -> Any:
+    """The function that is given a frame's counts and id before each compile, and may forbid it."""
+    return sys.modules[RECOMPILE_LIMITS].exceeds_recompile_limit
+
+
+def without_entries(counts: Any, number: int) -> Any:
+    """Those counts, had the frame been compiled that many times less."""
+    own = counts.num_cache_entries_with_same_id_matched_objs
+    return replace(counts, num_cache_entries_with_same_id_matched_objs=max(own - number, 0))
+
+
 # What Inductor generates
 
 INDUCTOR_GRAPHS = "torch._inductor.output_code"
@@ -82,6 +99,10 @@ def runs_other_backend(frames: list[FrameType]) -> bool:
 
 def uses_cuda_graphs(graph: Any) -> bool:
     return bool(graph.fx_kwargs.get("cudagraphs")) and not graph.disabled_cudagraphs_reason
+
+
+def written_inputs(graph: Any, inputs: list[Any]) -> list[Any]:
+    return [inputs[place] for place in graph.mutated_input_idxs]
 
 
 def is_training_forward(graph: Any) -> bool:

@@ -96,8 +96,11 @@ def _of_budget(found: Findings, call: Call) -> Iterator[Change]:
         yield _saving(
             call.code(**tier), _spared(found, found.remedies.movable), "that cannot be recomputed"
         )
-    logits = _spared(found, int(found.remedies.avoidable * _SPARED_SHARE))
-    yield _saving(call.code(exact=False), logits, "of logits, which are summed in another order")
+    if not step.in_custom:
+        logits = _spared(found, int(found.remedies.avoidable * _SPARED_SHARE))
+        yield _saving(
+            call.code(exact=False), logits, "of logits, which are summed in another order"
+        )
     small = sum([one.nbytes for one in found.kept if one.reason == Reason.SMALL])
     yield _saving(call.code(min_size=0), _spared(found, small), "of small activations")
 

@@ -18,6 +18,8 @@ class Backward(NamedTuple):
     leaves: list[Tensor]
     dense_leaves: list[Tensor]
     """Those whose gradient is not sparse."""
+    in_custom: bool
+    """Whether the running node is a custom function's, or compiled."""
     has_custom: bool
     """Whether it has nodes whose needs its sizes do not tell."""
     doubt: str | None
@@ -40,6 +42,7 @@ def running_backward(device: torch.device, is_nested: bool) -> Backward | None:
         running=running,
         leaves=list(leaves.values()),
         dense_leaves=[leaf for at, leaf in leaves.items() if at in reached],
+        in_custom=rows[running][1],
         has_custom=bool(custom),
         doubt=_doubt(nodes, running, custom, is_nested),
     )

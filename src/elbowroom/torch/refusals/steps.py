@@ -43,6 +43,8 @@ class Step:
     update: Update | None
     is_running: bool
     """Whether it is in forward or backward."""
+    in_custom: bool
+    """Whether it is in a custom function or in compiled code, which take their inputs whole."""
     trained: list[Tensor]
     """The weights that are known to get a dense gradient."""
     knows_weights: bool
@@ -90,6 +92,7 @@ def read_step(
         backward=backward,
         update=update,
         is_running=not update and (has_saved or is_inside),
+        in_custom=backward.in_custom if backward else stack.in_custom_forward,
         trained=[one for one in _each_once(trained) if one.requires_grad],
         knows_weights=bool(backward or used or optimized),
         optimizers=optimizers,

@@ -1,13 +1,13 @@
-"""Refusals that native code turns into a `RuntimeError` of its own.
+"""Refusals that PyTorch turns into an error of its own.
 
-TorchScript does, and Inductor's C++ wrapper even drops the text. No handler of out-of-memory errors
-would know that one, so the block raises the refusal in its place as it ends.
+TorchScript, Dynamo and Inductor do, and Inductor's C++ wrapper even drops the text. No handler of
+out-of-memory errors would know those, so a block raises the refusal in their place as it ends.
 """
 
 from __future__ import annotations
 
 import copy
-from types import FrameType
+from types import FrameType, TracebackType
 
 from elbowroom.core.errors import BudgetExceeded
 
@@ -21,13 +21,27 @@ class LastRefusal:
         self._place = caller and (caller.f_code, caller.f_lasti)
 
     def behind(self, error: BaseException | None, work: float) -> BudgetExceeded | None:
-        """The refusal, if `error` came from the same call and nothing has run since."""
-        if type(error) is not RuntimeError or work != self._work or not error.__traceback__:
+        """The refusal, if that is what `error` stands for."""
+        if error is None or error.__traceback__ is None or isinstance(error, BudgetExceeded):
             return None
-        last = error.__traceback__
-        while last.tb_next:
-            last = last.tb_next
-        if (last.tb_frame.f_code, last.tb_lasti) != self._place:
+        if type(error) is RuntimeError:  # from the same native call, with nothing run since
+            last = _last(error.__traceback__)
+            is_ours = (last.tb_frame.f_code, last.tb_lasti) == self._place and work == self._work
+        else:
+            is_ours = _wraps_refusal(error)
+        if not is_ours:
             return None
         self._error.__suppress_context__ = True
         return self._error.with_traceback(error.__traceback__.tb_next)
+
+
+def _last(entry: TracebackType) -> TracebackType:
+    while entry.tb_next:
+        entry = entry.tb_next
+    return entry
+
+
+def _wraps_refusal(error: BaseException | None) -> bool:
+    while error is not None and type(error).__module__.startswith("torch."):
+        error = error.__context__
+    return isinstance(error, BudgetExceeded)
