@@ -7,8 +7,10 @@ unexport PYTHONDONTWRITEBYTECODE
 # JAX and Paddle change the process that imports them, a leak test scans the whole heap, and a
 # batch search, which does too, is judged by the resident size.
 APART := $(patsubst %/,%,$(sort $(dir $(wildcard tests/apart/*/test_*.py))))
+# Triton comes only with the CUDA builds of torch, which `newest` and `versions` install.
+TRITON := tests/apart/with_triton
 LONGEST := tests tests/apart/jax_budgets tests/apart/leaks
-SUITES := $(LONGEST) $(filter-out $(LONGEST),$(APART))
+SUITES := $(LONGEST) $(filter-out $(LONGEST) $(TRITON),$(APART))
 JAX_SUITES := $(filter %/jax_budgets %/with_jax %/compiles,$(SUITES))
 TORCH_SUITES := $(filter-out %/jax_budgets %/with_jax %/with_paddle,$(SUITES))
 CORE := $(patsubst %,tests/test_%.py,budget exactness programs)
@@ -89,7 +91,7 @@ versions:
 version-torch-%: $(BIN)/uv
 	tools/make_venv.sh .venv-torch-$* '$(patsubst $*:%,%,$(filter $*:%,$(PAIRS)))' all 'torch==$*.*'
 	.venv-torch-$*/bin/elbowroom build
-	$(call run_suites,.venv-torch-$*,$(TORCH_SUITES))
+	$(call run_suites,.venv-torch-$*,$(TORCH_SUITES) $(TRITON))
 
 version-jax: version-jax-newest version-jax-flax version-jax-0.11
 
@@ -117,6 +119,7 @@ newest: $(BIN)/uv
 	tools/make_venv.sh .venv-newest 3.13 'expecttest hypothesis numpy pytest' torch
 	.venv-newest/bin/elbowroom build
 	.venv-newest/bin/python -m pytest $(CORE)
+	.venv-newest/bin/python -m pytest $(TRITON)
 
 wheel: .venv/dev.stamp
 	HATCH_BUILD_HOOK_ENABLE_CUSTOM=1 $(BIN)/python -m hatchling build -t wheel -d dist

@@ -100,6 +100,12 @@ def test_a_triton_kernel_is_read_from_its_signature(kind, defined):
     assert only_kernel(source) == Kernel(["in_out", "in", "out", "", "", ""], repeats=True)
 
 
+def test_so_is_one_that_is_defined_as_a_function():
+    source = triton("triton_poi_fused_0", body="tl.atomic_add(out_ptr0 + (x0), tmp1)")
+    assert only_kernel(source.split("'''")[1]) == only_kernel(source)
+    assert only_kernel(source) == Kernel(["in", "out", "", ""], repeats=False)
+
+
 def test_so_is_a_cpp_kernel():
     source = cpp("out_ptr0[static_cast<int64_t>(x0)] = in_ptr0[static_cast<int64_t>(tmp3)];")
     assert only_kernel(source) == Kernel(["in_out", "in", "out", ""], repeats=True)

@@ -31,14 +31,15 @@ _compiled_inside: dict[int, int] = {}
 
 
 def watch(engine: Any) -> None:
-    when_imported(
-        compiler.INDUCTOR_GRAPHS,
-        lambda: divert(compiler.graph_runner(), partial(_run_graph, engine)),
-    )
-    when_imported(
-        compiler.RECOMPILE_LIMITS,
-        lambda: divert(compiler.recompile_check(), partial(_check_recompile, engine)),
-    )
+    def watch_dynamo() -> None:
+        divert(compiler.recompile_check(), partial(_check_recompile, engine))
+
+    def watch_inductor() -> None:
+        divert(compiler.graph_runner(), partial(_run_graph, engine))
+        divert(compiler.input_aligner(), partial(_align_inputs, engine))
+
+    when_imported(compiler.RECOMPILE_LIMITS, watch_dynamo)
+    when_imported(compiler.INDUCTOR_GRAPHS, watch_inductor)
 
 
 def settle(engine: Any, saved: Iterable[object]) -> None:
@@ -118,7 +119,8 @@ def _twin(engine: Any, call: FunctionType, source: str, trains: bool) -> Any:
         plain = getattr(names[name], "run", names[name])
         roles = "".join(map(_ROLES.__getitem__, kernel.uses))
         names[name] = engine.Kernel(plain, roles, kernel.repeats, kernel.seconds_per_element)
-    wrappers = dict.fromkeys(_ALLOCATORS * trains, _allocate) | {"reinterpret_tensor": _reinterpret}
+    wrappers: dict[str, Callable[..., Any]] = dict.fromkeys(_ALLOCATORS * trains, _allocate)
+    wrappers |= {"reinterpret_tensor": _reinterpret, "copy_if_misaligned": _align}
     for name in wrappers.keys() & names.keys():  # a module has only those that it uses
         names[name] = partial(wrappers[name], engine, names[name])
     names |= {generated.BLANK: engine.declare_blank, generated.STAND_IN: partial(_stand_in, engine)}
@@ -128,6 +130,25 @@ def _twin(engine: Any, call: FunctionType, source: str, trains: bool) -> Any:
 
 def _allocate(engine: Any, plain: Callable[..., Tensor], *args: Any) -> Any:
     return engine.declare_blank(plain(*args))
+
+
+def _needs_no_check(engine: Any, tensor: Tensor) -> bool:
+    """Inductor's check takes a writable pointer, after which nothing from it could be replayed."""
+    with private.no_torch_function():
+        return engine.is_flagged(tensor) and compiler.is_aligned(tensor)
+
+
+def _align(engine: Any, plain: Callable[..., Tensor], tensor: Tensor) -> Tensor:
+    return tensor if _needs_no_check(engine, tensor) else plain(tensor)
+
+
+@never_compiled
+def _align_inputs(
+    engine: Any, plain: Callable[..., Any], inputs: list[Any], places: Any, *args: Any
+) -> Any:
+    if engine.is_heard():
+        places = [place for place in places if not _needs_no_check(engine, inputs[place])]
+    return plain(inputs, places, *args)
 
 
 def _stand_in(engine: Any, result: object) -> Any:

@@ -46,7 +46,7 @@ class Kernel(NamedTuple):
 class Module:
     def __init__(self, source: str) -> None:
         tree, self._lines = ast.parse(source), source.split("\n")
-        self.kernels = dict(_kernels(tree))
+        self.kernels = dict(_kernels(_definitions(tree, self._lines)))
         classes = [one.body for one in tree.body if isinstance(one, ast.ClassDef)]
         functions = [one for body in (tree.body, *classes) for one in body]
         defined = [one for one in functions if isinstance(one, ast.FunctionDef)]
@@ -123,12 +123,18 @@ def _is_subgraph(function: ast.FunctionDef) -> bool:
     return function.name != "call" and [one.arg for one in function.args.args] == ["args"]
 
 
-def _kernels(tree: ast.Module) -> Iterator[tuple[str, Kernel]]:
+def _definitions(tree: ast.Module, lines: list[str]) -> Iterator[tuple[str, str]]:
+    """Names, with their source. That is in a string, or from torch 2.16 a Triton function."""
     for statement in tree.body:
-        if not (isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Call)):
-            continue
-        name, given = ast.unparse(statement.targets[0]), statement.value.args
-        source = "\n".join([str(one.value) for one in given if isinstance(one, ast.Constant)])
+        if isinstance(statement, ast.FunctionDef):
+            yield statement.name, "\n".join(lines[statement.lineno - 2 : statement.end_lineno])
+        elif isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Call):
+            strings = [one.value for one in statement.value.args if isinstance(one, ast.Constant)]
+            yield ast.unparse(statement.targets[0]), "\n".join(map(str, strings))
+
+
+def _kernels(definitions: Iterator[tuple[str, str]]) -> Iterator[tuple[str, Kernel]]:
+    for name, source in definitions:
         for starts, signature in _SIGNATURES.items():
             if (
                 name.startswith(tuple(starts.split()))

@@ -74,6 +74,16 @@ def graph_runner() -> Any:
     return sys.modules[INDUCTOR_GRAPHS].CompiledFxGraph.__call__
 
 
+def input_aligner() -> Any:
+    """On a card, it is given a graph's inputs and the places of those whose address to check."""
+    return sys.modules["torch._inductor.utils"].copy_misaligned_inputs
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    address = _C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize
+    return bool(address % sys.modules["torch._inductor.utils"].ALIGNMENT == 0)
+
+
 def generated_call(graph: Any) -> FunctionType | None:
     """The Python that launches the graph's kernels. None if C++ or a CUDA graph does that."""
     options = graph.fx_kwargs
