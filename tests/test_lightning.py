@@ -315,6 +315,12 @@ def test_a_refusal_reaches_the_caller():
     assert_restored(trainer)
 
 
+def test_a_refusal_counts_the_optimizer_that_steps_later_in_the_batch():
+    trainer, model = make([BudgetCallback(extra=2 * ACTIVATION)], Manual)
+    with pytest.raises(er.BudgetExceeded, match=r"Still to come: .*optimizer state"):
+        trainer.fit(model, batches())
+
+
 def test_the_trials_of_the_tuner_are_under_the_budget():
     losses, callback = [], BudgetCallback(extra=TIGHT)
     for callbacks in ([], [callback]):

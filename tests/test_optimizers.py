@@ -325,6 +325,18 @@ def test_a_limit_covers_the_optimizer_whose_gradients_its_block_made():
     assert limits_around(optimizer) == []
 
 
+def test_so_do_the_limits_of_nested_blocks_but_not_those_of_earlier_ones():
+    limit, (model, optimizer) = 1 << 42, build(Lion)
+    er.budget(limit + 2)(backward)(model)
+    with er.budget(limit + 1):
+        for _ in range(3):
+            with er.budget(limit):
+                model(torch.ones(WIDTH)).sum().backward()
+    assert limits_around(optimizer) == [limit + 1, limit]
+    er.budget(limit + 1)(backward)(model)
+    assert limits_around(optimizer) == [limit + 1]
+
+
 def test_so_it_does_copies_of_them_unless_a_later_limit_is_open():
     limit, (model, optimizer) = 1 << 42, build(Lion)
     for scope, expected in [(nullcontext(), limit), (er.budget(2 * limit), 2 * limit)]:

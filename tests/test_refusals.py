@@ -171,6 +171,83 @@ def test_an_optimizer_whose_closure_is_refused_is_counted():
     assert report.budget_bytes < 3.4 * 16 * WEIGHT
 
 
+def test_optimizers_that_step_inside_backward_are_counted():
+    def step():
+        model = models.pop()
+        optimizers = {weight: optim.Adam([weight]) for weight in model.parameters()}
+        for weight in optimizers:
+            weight.register_post_accumulate_grad_hook(lambda one: optimizers[one].step())
+        model(torch.randn(4, 256)).sum().backward()
+
+    for weights in (0.5, 4, 20):
+        models = [wide(), wide()]
+        (error,), _ = follow(step, weights * WEIGHT)
+        assert "optimizer state" in error.split("Still to come:")[1]
+
+
+def test_a_second_optimizer_is_counted_if_its_gradients_are_from_this_step():
+    model, stale, x = wide(), wide(), torch.randn(4, 256)
+    stale(x).sum().backward()
+    optimizers = [optim.Adam(part.parameters()) for part in (model[:8], model[8:], stale)]
+
+    def step():
+        model.zero_grad()
+        model(x).sum().backward()
+        optimizers[0].step(), optimizers[1].step()
+
+    (error,), _ = follow(step, 20 * WEIGHT)
+    assert "Still to come: optimizer state 8.0 MiB" in error
+
+
+def test_after_backward_the_step_is_not_said_to_be_before_it():
+    def step():
+        Tower()().backward()
+        torch.ones(1).exp().repeat(1 << 24)
+
+    assert "the rest of the block has not run" in str(refusal(er.budget(extra="32MB"), step))
+
+
+def test_under_a_limit_what_else_is_in_the_process_misleads_no_refusal(python):
+    python(
+        """
+        import torch, warnings, elbowroom as er
+        from elbowroom.devices import host
+        from support import refusal
+        from torch import nn, optim
+
+        class Lookahead(optim.Optimizer):
+            def __init__(self, inner):
+                self.inner = inner
+
+        def text(room, step):
+            model.zero_grad(), er.release()
+            return str(refusal(er.budget(host.resident() + (room << 20), device="cpu"), step))
+
+        def train():
+            model(torch.ones(4, 1024)).sum().backward()
+
+        model = nn.Sequential(*[nn.Linear(1024, 1024) for _ in range(16)])
+        optimizer = optim.Adam(model.parameters())
+        with er.budget(), warnings.catch_warnings(action="ignore"):
+            nested = nn.Parameter(torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]))
+        assert "is enough for the whole step" in text(30, train)
+        other = optim.Adam(nn.Linear(8, 8).parameters())
+        assert "another optimizer (Adam) has yet to make its state" in text(30, train)
+        other = Lookahead(optimizer)
+        assert "nothing tells what Lookahead needs" in text(30, train)
+
+        def loss(h):
+            for _ in range(100):
+                h = h.sin()
+            return h.sum()
+
+        x, optimizer, other = torch.ones(1 << 18), None, None
+        error = text(50, lambda: torch.func.grad(loss)(x))
+        assert "The cause: what torch.func" in error, error
+        """
+    )
+
+
 def test_an_object_that_cannot_be_read_does_not_replace_the_refusal():
     class Odd(optim.Optimizer):
         def step(self):
@@ -393,6 +470,14 @@ def test_torch_func_is_named_as_the_cause():
     with fit:
         torch.autograd.grad(model(), list(weights.values()))
     assert fit.report.evictions > 0
+
+
+def test_no_change_is_advised_that_cannot_stand_in_for_vmap():
+    model, x = wide(), torch.randn(4, 256, 256)
+    gradients = torch.vmap(torch.func.grad(lambda one: model(one).sum()))
+    text = str(refusal(er.budget(extra="8MB"), partial(gradients, x)))
+    assert "The cause: what torch.func saved" in text
+    assert "torch.autograd.grad" not in text
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

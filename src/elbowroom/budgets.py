@@ -141,6 +141,10 @@ class Budget:
         self._settings.call = self._settings.call and self._settings.call.by(prefix, more)
         return self
 
+    def _expect_update(self) -> None:
+        """The optimizer steps inside its blocks, so refusals count it under `extra` too."""
+        self._settings.has_update = True
+
     def _for_inference(self) -> Budget | None:
         """The same limit with a report of its own. `extra` is for a training step alone."""
         settings = replace(self._settings, detail=False, trains=False)

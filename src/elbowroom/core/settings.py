@@ -26,6 +26,8 @@ class Settings:
     exact: bool = True
     trains: bool = True
     """False for a block of inference."""
+    has_update: bool = False
+    """Whether the optimizer is known to step inside the block."""
     call: Call | None = None
     surprise: int = 0
     """The most that earlier blocks saw appear unannounced."""

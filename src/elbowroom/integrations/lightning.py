@@ -91,6 +91,7 @@ class BudgetCallback(Callback):
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if any([isinstance(other, BudgetCallback) and other is not self for other in callbacks]):
             raise BadValue("this Trainer has more than one BudgetCallback: keep one.")
+        self.budget._expect_update()
         for loop in _batch_loops(trainer):
             wrap(loop, self.budget, _things, training=("run",))
         # Checkpoints are saved inside these loops' `run`, so each batch is a block.

@@ -42,7 +42,9 @@ class _Learnt:
 class Ended(NamedTuple):
     """A block whose limit also covers the optimizer that takes its gradients."""
 
+    opened: int
     number: int
+    """These two order its start and its end among those of all blocks."""
     settings: Settings
     remains: Any
     """Holds its gradients, weakly."""
@@ -53,6 +55,10 @@ class Ended(NamedTuple):
     @property
     def device(self) -> str:
         return str(self.settings.device)
+
+    def encloses(self, other: Ended) -> bool:
+        """Whether that block ran inside this one, or is this one."""
+        return self.opened <= other.opened and other.number <= self.number
 
 
 class Block:
@@ -175,9 +181,14 @@ class Block:
             settings = Settings(
                 self.settings.limit, device=str(self.device), call=self.settings.call
             )
-            last = Ended(next(_numbers), settings, remains, set(), self.native.working_bytes)
+            working = self.native.working_bytes
+            last = Ended(self.number, next(_numbers), settings, remains, set(), working)
             with _lock:
-                older = [one for one in ended if not one.remains.is_outdated_by(remains)]
+                older = [
+                    one
+                    for one in ended
+                    if last.encloses(one) or not one.remains.is_outdated_by(remains)
+                ]
                 ended[:] = [*older[-_MOST_ENDED:], last]
         if self._on_close is not None and not sys.is_finalizing():
             self._on_close(self.report())

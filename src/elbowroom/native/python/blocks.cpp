@@ -157,6 +157,9 @@ void bind_block(py::module_& module) {
       .def_readonly("failed", &Block::failed)
       .def_readonly("ran_backward", &Block::ran_backward)
       .def_readonly("training", &Block::training)
+      .def_property_readonly(
+          "in_step",
+          [](const Block& self) { return self.engine && self.engine->journal.in_step(); })
       .def_readonly("notes", &Block::notes)
       .def_readonly("evictions", &Block::evictions)
       .def_readonly("recomputed_ops", &Block::recomputed_ops)

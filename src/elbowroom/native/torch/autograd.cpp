@@ -57,13 +57,14 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
       make_whole(*tensor.unsafeGetTensorImpl(), "a custom function or a checkpoint");
     }
     Session* session = Session::current();
-    if (session && !is_dense(impl)) {
+    if (session && is_dense(impl)) {
+      const auto engine = session->engine_for(impl.device());
+      if (engine) return engine->save(*handle_, tensor, *how);
+    } else if (session && !impl._is_zerotensor()) {  // a tangent of zeros has no bytes
       for (const auto& engine : session->engines()) {
         const Engine::Lock lock(*engine);
         engine->note(kNotDense);
       }
-    } else if (const auto engine = session ? session->engine_for(impl.device()) : nullptr) {
-      return engine->save(*handle_, tensor, *how);
     }
     handle_->keep(tensor, how->is_input);
   }

@@ -274,7 +274,8 @@ std::vector<Kept> Journal::census(Block& block, bool pinned, const char* running
   const bool everything = pinned && block.shown().counts_all();
   Bytes unlisted = unmanaged_tensors(block) - taken;
   storages_.for_each([&](const StorageRecord& record) {
-    if (!record.nbytes || !(everything || block.counts(record))) return;
+    const bool is_freed = !size_of(record.impl());  // as FSDP frees its weights
+    if (!record.nbytes || is_freed || !(everything || block.counts(record))) return;
     const std::shared_ptr<Managed> managed = Managed::find(&record.impl());
     if (block.counts(record) && !managed) unlisted -= record.nbytes;
     if (is_away(managed)) return;

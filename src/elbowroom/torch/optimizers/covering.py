@@ -37,13 +37,14 @@ def covered(optimizer: Optimizer) -> Iterator[Room | None]:
     devices = {gradient.device for gradient in gradients}
     makers = _makers([one for one in ended if torch.device(one.device) in devices], gradients)
     with ExitStack() as stack:
-        stack.enter_context(updating(Update(optimizer, makers[-1].working if makers else 0)))
+        before = (makers[-1].working, makers[-1].remains) if makers else (0, ())
+        stack.enter_context(updating(Update(optimizer, *before)))
         with refusing(optimizer):
             for device in devices if blocks.open_blocks() else ():
                 if device.type == "cuda":  # a block that has named no device moves to it now
                     torch.empty(1, device=device)
-            if makers and not _is_overruled(makers[-1]):
-                stack.enter_context(blocks.Block(_with_tier(makers[-1].settings, manager)))
+            for maker in _limiting(makers):
+                stack.enter_context(blocks.Block(_with_tier(maker.settings, manager)))
         ours = [block for block in blocks.open_blocks() if block.device in devices]
         # A trial of the plain step only measures, and the real one will have no pieces.
         ours = [block for block in ours if block.ceilings[0].native.evicts]
@@ -69,6 +70,12 @@ def _makers(ended: list[blocks.Ended], gradients: list[Tensor]) -> list[blocks.E
     remains, number = ended[-1].remains, private.empty_backward()
     remains.backward = number if number == remains.backward + 1 else -1
     return ended[-1:] if remains.backward >= 0 else []
+
+
+def _limiting(makers: list[blocks.Ended]) -> list[blocks.Ended]:
+    """The last block, and for each other limit the last that ran inside it."""
+    inner = {(one.settings.limit, one.device): one for one in makers if makers[-1].encloses(one)}
+    return [one for one in reversed(inner.values()) if not _is_overruled(one)]
 
 
 def _is_overruled(maker: blocks.Ended) -> bool:

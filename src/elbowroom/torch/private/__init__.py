@@ -119,7 +119,8 @@ def inner_tensors(tensor: Any) -> list[Any]:
 
 def dense_parts(tensor: Any) -> list[Tensor]:
     """Those that hold its bytes. A `DTensor` has only this rank's."""
-    if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_nested
+    if is_plain and tensor.layout is torch.strided:
         return [tensor]
     parts = inner_tensors(tensor) or sparse_parts(tensor)
     found = [one for part in parts if isinstance(part, Tensor) for one in dense_parts(part)]
@@ -164,6 +165,10 @@ def empty_backward() -> int:
 def backward_depth(frames: list[FrameType]) -> int:
     """How many backward passes these frames have begun."""
     return sum([frame.f_code.co_name == "_engine_run_backward" for frame in frames])
+
+
+def is_in_vmap(frames: list[FrameType]) -> bool:
+    return any([frame.f_code.co_name == "vmap_impl" for frame in frames])
 
 
 COMPILED_BACKWARD = "CompiledFunctionBackward"
@@ -252,6 +257,11 @@ def wrap_running_step(wrap: Callable[[Any], Any]) -> None:
         variables["func"] = wrap(step)
         if sys.version_info < (3, 13):
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    """Whether something runs as soon as its gradient is complete, such as an optimizer."""
+    return bool(leaf._post_accumulate_grad_hooks)
 
 
 def gatherer_of(optimizer: object) -> object:

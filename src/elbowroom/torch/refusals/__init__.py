@@ -19,7 +19,7 @@ from elbowroom.torch.refusals.breaches import ALLOCATOR, Breach
 from elbowroom.torch.refusals.changes import Findings, Remedies, changes
 from elbowroom.torch.refusals.forecast import forecast
 from elbowroom.torch.refusals.holdings import holdings
-from elbowroom.torch.refusals.stacks import read_stack
+from elbowroom.torch.refusals.stacks import Stack, read_stack
 from elbowroom.torch.refusals.steps import Step, read_step
 from elbowroom.torch.reports import CHECKPOINT, OTHER_BACKEND, Refused, Unmanaged, unmanaged_in
 
@@ -42,12 +42,13 @@ def refuse(
     ceiling, remedies = ceilings[breach.ceiling], Remedies(*found[2])
     try:
         stack, counts_all = read_stack(thread), ceiling.measure != TENSOR_BYTES
-        step = read_step(stack, device, settings, counts_all, block.training)
+        parts = _unmanaged(stack, block)
+        step = read_step(stack, kept, device, settings, counts_all, block.training or bool(parts))
         held = holdings(step, kept, breach.level or ceiling.native.gauge.level)
         in_flight = sum([k.nbytes for k in kept if k.is_passing and k.reason == Reason.GRADIENT])
-        ahead = forecast(step, block, breach, held, min(in_flight, held.activations))
-        parts = [OTHER_BACKEND] * stack.in_other_backend + unmanaged_in(block)
-        findings = Findings(step, breach, kept, held, ahead, remedies)
+        in_flight = min(in_flight, held.activations)
+        ahead = forecast(step, block, breach, held, in_flight)
+        findings = Findings(step, breach, kept, held, ahead, remedies, in_flight)
         lines, least = _explain(findings, parts, settings, ceiling)
     except Exception as odd:  # reading the user's objects must not take the refusal's place
         doubt = f"The least budget is only a lower bound, as the step could not be read: {odd!r}."
@@ -58,15 +59,22 @@ def refuse(
     return error, Refused(text, least)
 
 
+def _unmanaged(stack: Stack, block: Any) -> list[Unmanaged]:
+    parts = [OTHER_BACKEND] * stack.in_other_backend + unmanaged_in(block)
+    # What stands in for torch.func.grad cannot be mapped over a batch.
+    return [part._replace(fix="") for part in parts] if stack.in_vmap else parts
+
+
 def _explain(
     found: Findings, parts: list[Unmanaged], settings: Settings, ceiling: Ceiling
 ) -> tuple[list[str], int | None]:
     breach, held, ahead = found.breach, found.held, found.ahead
     problem, cause = breach.problem(ceiling), None
-    if blamed := _cause(parts, held, breach):
+    if blamed := _cause(parts, found, ceiling.native.size):
         problem += f" The cause: {blamed.note}."
-        effect = f"{blamed.how}: lets the budget evict most of {format_size(held.activations)}"
-        cause = Change(blamed.fix, effect, held.activations) if blamed.fix else None
+        kept = held.activations - found.in_flight
+        effect = f"{blamed.how}: lets the budget evict most of {format_size(kept)}"
+        cause = Change(blamed.fix, effect, kept) if blamed.fix else None
     is_full = ceiling.is_capacity or (breach.kind == ALLOCATOR and not ceiling.cap)
     most = 0 if is_full else _most(found.step, held.total)
     advice = changes(found, settings, ceiling.native.size, most, cause)
@@ -77,11 +85,12 @@ def _explain(
     return [*lines, *[f"Note: {part.note}." for part in parts if part is not blamed]], least
 
 
-def _cause(parts: list[Unmanaged], held: Holdings, breach: Breach) -> Unmanaged | None:
-    """None if activations hold little of the memory, or no more than one operator may need."""
-    if held.activations < max(held.total / 4, 3 * breach.nbytes):
+def _cause(parts: list[Unmanaged], found: Findings, size: int) -> Unmanaged | None:
+    """None if what is kept is no more than one operator may need, or is too little to matter."""
+    matters = min(found.held.total // 4, found.ahead.floor - size)
+    if found.held.activations - found.in_flight < max(matters, 3 * found.breach.nbytes):
         return None
-    return next((part for part in parts if part is not CHECKPOINT), None)
+    return next((part for part in parts if part != CHECKPOINT), None)
 
 
 def _most(step: Step, level: int) -> int:

@@ -47,6 +47,8 @@ class Findings(NamedTuple):
     held: Holdings
     ahead: Forecast
     remedies: Remedies
+    in_flight: int
+    """The bytes among the activations that are gradients on their way."""
 
     @property
     def scope(self) -> str:
@@ -70,7 +72,7 @@ def changes(
     harmless = ranked([*([cause] if cause else []), *(_of_budget(found, call) if call else ())])
     others = ranked(_of_training(found))
     larger = [_larger(found, settings, call, most)] if call and size < ahead.floor <= most else []
-    if harmless and harmless[0].saves >= ahead.floor - size:
+    if harmless and harmless[0].saves >= ahead.floor - size + ahead.margin // 4:
         return [*harmless, *larger, *others]
     return [*larger, *sorted([*harmless, *others], key=lambda one: -one.saves)]
 

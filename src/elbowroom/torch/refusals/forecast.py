@@ -10,7 +10,7 @@ from elbowroom.torch.managers import is_managed
 from elbowroom.torch.parts import weights_of
 from elbowroom.torch.refusals.breaches import HOPELESS, Breach
 from elbowroom.torch.refusals.graphs import Backward
-from elbowroom.torch.refusals.optimizers import needs
+from elbowroom.torch.refusals.optimizers import needs, only_forwards
 from elbowroom.torch.refusals.steps import Step, is_distributed
 from elbowroom.torch.reports import CHECKPOINT, HOOKS, unmanaged_in
 
@@ -34,6 +34,8 @@ class Forecast(NamedTuple):
     """For all that is known of the step."""
     doubt: str | None
     """Why the step may need more."""
+    margin: int
+    """The part of `needed` that is for memory which no tensor has."""
 
 
 class _Update(NamedTuple):
@@ -67,14 +69,15 @@ def forecast(step: Step, block: Any, breach: Breach, held: Holdings, in_flight: 
     elif step.counts_all:
         room = _Activations(0, _UNSEEN)
     else:
-        return Forecast(0, 0, fixed, floor, floor, _UNSEEN)
+        return Forecast(0, 0, fixed, floor, floor, _UNSEEN, 0)
     needed, doubt = max(here, fixed + max(room.nbytes, update.scratch)), room.doubt or update.doubt
     if breach.kind == HOPELESS:
         needed = max(needed, here + room.nbytes)
     elif doubt and not (step.is_running or gradients or update.state):
         needed = max(needed, here + block.tensors.level // 2)  # or each try would gain one tensor
     margin = _MARGINS[step.device.type][step.counts_all] + ceiling.gauge.surprise
-    return Forecast(gradients, update.state, fixed, floor, int(needed * _SLACK) + margin, doubt)
+    needed = int(needed * _SLACK) + margin
+    return Forecast(gradients, update.state, fixed, floor, needed, doubt, margin)
 
 
 def _gradients(step: Step, block: Any) -> int:
@@ -89,7 +92,7 @@ def _gradients(step: Step, block: Any) -> int:
 def _in_forward(step: Step, block: Any, gradients: int, guess: int) -> _Activations:
     # Under `extra`, little else is there by the time that all gradients are.
     nbytes = guess if step.counts_all else max(guess - gradients, guess // 3)
-    trains = gradients or block.training
+    trains = gradients or block.in_step
     return _Activations(nbytes, "the step has not reached its backward" if trains else _UNSEEN)
 
 
@@ -120,7 +123,7 @@ def _rest_of_backward(step: Step, backward: Backward, block: Any, gradients: int
 
 
 def _update(step: Step) -> _Update:
-    total = _Update()
+    total = _Update(doubt=_doubt_of_others(step))
     for optimizer in step.optimizers:
         state, scratch = needs(optimizer, step.trained, step.size)
         doubt = f"nothing tells what {type(optimizer).__name__} needs" if scratch is None else None
@@ -129,3 +132,15 @@ def _update(step: Step) -> _Update:
             state, scratch = 0, scratch + 3 * max(map(step.size, weights_of(optimizer)), default=0)
         total = _Update(total.state + state, max(total.scratch, scratch), total.doubt or doubt)
     return total
+
+
+def _doubt_of_others(step: Step) -> str | None:
+    """Optimizers that may take part in the step, and are not counted."""
+    for wrapper in step.wrappers:
+        if not only_forwards(wrapper):
+            return f"nothing tells what {type(wrapper).__name__} needs"
+    for other in step.all_optimizers if step.counts_all else ():
+        trained = [weight for weight in weights_of(other) if weight.requires_grad]
+        if other not in step.optimizers and needs(other, trained, step.size).state:
+            return f"another optimizer ({type(other).__name__}) has yet to make its state"
+    return None

@@ -29,6 +29,7 @@ PYTORCHS: dict[str, tuple[Rate, int]] = {
     "SGD": (lambda group: bool(group["momentum"]), 2),
 }
 """The tensors like a weight that each keeps as state, and the most that it makes in passing."""
+_FORWARDING = "accelerate.", "lightning", "pytorch_lightning.", "torch.distributed."
 
 
 class Needs(NamedTuple):
@@ -41,6 +42,11 @@ class Needs(NamedTuple):
 def is_pytorchs(optimizer: Optimizer) -> bool:
     name = type(optimizer).__name__
     return name in PYTORCHS and type(optimizer) is getattr(torch.optim, name)
+
+
+def only_forwards(wrapper: Optimizer) -> bool:
+    """Whether it is known to keep no tensors beside those of the optimizer that it wraps."""
+    return any([base.__module__.startswith(_FORWARDING) for base in type(wrapper).__mro__])
 
 
 def needs(optimizer: Optimizer, trained: list[Tensor], size: Callable[..., int]) -> Needs:

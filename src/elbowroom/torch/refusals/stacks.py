@@ -23,6 +23,7 @@ class Stack(NamedTuple):
     backward_depth: int
     in_custom_forward: bool
     """Grad mode is off in one, as in all compiled code, though the step trains."""
+    in_vmap: bool
     in_other_backend: bool
     """In the forward of a graph that something else than Inductor has compiled."""
 
@@ -39,6 +40,7 @@ def read_stack(thread: int) -> Stack:
         optimizer=steps[0].f_locals["optimizer"] if steps else None,
         backward_depth=private.backward_depth(frames),
         in_custom_forward=any(map(_is_custom_forward, frames)),
+        in_vmap=private.is_in_vmap(frames),
         in_other_backend=compiler.runs_other_backend(frames),
     )
 

@@ -6,7 +6,7 @@ This runs inside an allocation that has no room, so it allocates no tensor.
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +18,9 @@ from torch.optim import Optimizer
 from elbowroom.core.guards import Guard
 from elbowroom.core.settings import Settings
 from elbowroom.devices.adapters import family
+from elbowroom.report.refusal import Kept
 from elbowroom.torch import private
+from elbowroom.torch.engine import is_absent
 from elbowroom.torch.parts import innermost, modules_in, parameters_in, weights_of
 from elbowroom.torch.refusals.graphs import Backward, running_backward
 from elbowroom.torch.refusals.stacks import Stack
@@ -28,6 +30,8 @@ class Update(NamedTuple):
     optimizer: Optimizer
     working: int
     """What the forward and backward before it took beside their gradients, in an earlier block."""
+    gradients: Container[Tensor]
+    """Those that that block made."""
 
 
 updating: Guard[Update | None] = Guard(None)
@@ -37,7 +41,7 @@ updating: Guard[Update | None] = Guard(None)
 class Step:
     device: torch.device
     counts_all: bool
-    """Whether the ceiling counts what was there on entry. If not, that is not looked for."""
+    """Whether the ceiling counts what was there on entry."""
     manages_all: bool
     backward: Backward | None
     update: Update | None
@@ -50,6 +54,8 @@ class Step:
     knows_weights: bool
     """In the loss, which is in no module, only an optimizer could tell them."""
     optimizers: list[Optimizer]
+    wrappers: list[Optimizer]
+    """Those that wrap one of them."""
     all_weights: list[Tensor]
     all_optimizers: list[Optimizer]
     """These two include those of other steps."""
@@ -65,7 +71,12 @@ class Step:
 
 
 def read_step(
-    stack: Stack, device: torch.device, settings: Settings, counts_all: bool, has_saved: bool
+    stack: Stack,
+    kept: list[Kept],
+    device: torch.device,
+    settings: Settings,
+    counts_all: bool,
+    has_saved: bool,
 ) -> Step:
     backward = running_backward(device, is_nested=stack.backward_depth > 1)
     is_inside = backward is not None or stack.model is not None
@@ -75,11 +86,13 @@ def read_step(
         used = backward.leaves
     else:
         used = [] if stack.model is None else parameters_in(stack.model)
-    live_weights, live_optimizers = _everything() if counts_all else ([], [])
-    if stepping := updating.value.optimizer if updating.value else stack.optimizer:
-        optimizers = [stepping]
-    else:
-        optimizers = _optimizers_of(used, live_optimizers) if trains else []
+    stepping = updating.value.optimizer if updating.value else stack.optimizer
+    is_hooked = backward is not None and any(map(private.has_gradient_hooks, used))
+    counts_optimizers = counts_all or settings.has_update or is_hooked or stepping is not None
+    live_weights, live_optimizers, wrappers = _everything() if counts_optimizers else ([], [], [])
+    optimizers = _optimizers_of(used, live_optimizers) if trains and (used or not stepping) else []
+    if stepping:
+        optimizers = _each_once([stepping, *optimizers, *_fed(live_optimizers, kept, update)])
     optimized = [weight for one in optimizers for weight in weights_of(one)]
     if backward and not (backward.doubt or is_distributed()):
         trained = backward.dense_leaves
@@ -96,6 +109,7 @@ def read_step(
         trained=[one for one in _each_once(trained) if one.requires_grad],
         knows_weights=bool(backward or used or optimized),
         optimizers=optimizers,
+        wrappers=[one for one in wrappers if any([each in optimizers for each in innermost(one)])],
         all_weights=_each_once([*live_weights, *used, *optimized]),
         all_optimizers=_each_once([*live_optimizers, *optimizers]),
     )
@@ -120,14 +134,32 @@ def _dense(weights: list[Tensor], model: nn.Module | None) -> list[Tensor]:
     return [one for one in weights if id(one) not in sparse]
 
 
-def _everything() -> tuple[list[Tensor], list[Optimizer]]:
-    """An instance refers to its class. A list of all objects would itself take megabytes."""
+def _fed(live: list[Optimizer], kept: list[Kept], update: Update | None) -> Iterator[Optimizer]:
+    """Those that have gradients from this step. Others may be left over from an earlier run."""
+    addresses, earlier = {one.address for one in kept}, update.gradients if update else ()
+    for optimizer in live:
+        gradients = [one.grad for one in weights_of(optimizer) if one.is_leaf]
+        parts = [part for one in gradients if one is not None for part in private.dense_parts(one)]
+        dense = [one for one in parts if not is_absent(one) and private.is_strided(one)]
+        if any([private.address(one) in addresses or one in earlier for one in dense]):
+            yield optimizer
+
+
+def _everything() -> tuple[list[Tensor], list[Optimizer], list[Optimizer]]:
+    """The live weights, the optimizers, and the optimizers that wrap those.
+
+    An instance refers to its class. A list of all objects would itself take megabytes.
+    """
     classes = family([nn.Parameter, Optimizer])
     wanted = set(map(id, classes))
     found = [one for one in gc.get_referrers(*classes) if id(type(one)) in wanted]
-    inner = [each for one in found if isinstance(one, Optimizer) for each in innermost(one)]
-    optimizers = [one for one in inner if {"state", "param_groups"} <= vars(one).keys()]
-    return [one for one in found if isinstance(one, Tensor)], _each_once(optimizers)
+    every = [one for one in found if isinstance(one, Optimizer)]
+    inner = _each_once([each for one in every for each in innermost(one)])
+    return (
+        [one for one in found if isinstance(one, Tensor)],
+        [one for one in inner if {"state", "param_groups"} <= vars(one).keys()],
+        [one for one in every if innermost(one)[0] is not one],
+    )
 
 
 def _each_once(things: list[Any]) -> list[Any]:
