@@ -205,6 +205,17 @@ def test_a_refusal_while_compiling_leaves_the_block_as_a_refusal():
         assert refusal(er.budget(extra=extra), lambda: function(torch.ones(1))).least_bytes > extra
 
 
+def test_a_compilers_own_error_after_a_refusal_stays_as_it_is():
+    def retry():
+        try:
+            torch.ones(ACTIVATION)
+        except er.BudgetExceeded:
+            torch.compile(torch.sin, backend=lambda *_: 1 / 0)(torch.ones(1))
+
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"), er.budget(extra=ACTIVATION):
+        retry()
+
+
 def test_inexact_is_not_advised_for_logits_that_a_compiled_loss_reads():
     head, h, labels = nn.Linear(8, 2003), torch.randn(512, 8), torch.randint(2003, (512,))
 

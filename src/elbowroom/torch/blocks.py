@@ -161,8 +161,8 @@ class Block:
         error, refused = refusals.refuse(*where, self.thread.ident, found)
         caller = sys._getframe(1).f_back  # the engine's shield is in between
         for block in _blocks_of(self.thread):
-            block._last_refusal = LastRefusal(error, caller, block.native.cost)
             if block.device == self.device:
+                block._last_refusal = LastRefusal(error, caller, block.native.cost)
                 block.refused = refused._replace(least=None)
         self.refused = refused
         return error

@@ -31,7 +31,7 @@ class Update(NamedTuple):
     working: int
     """What the forward and backward before it took beside their gradients, in an earlier block."""
     gradients: Container[Tensor]
-    """Those that that block made."""
+    """Those that were made in that block."""
 
 
 updating: Guard[Update | None] = Guard(None)

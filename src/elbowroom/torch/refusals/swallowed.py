@@ -22,13 +22,14 @@ class LastRefusal:
 
     def behind(self, error: BaseException | None, work: float) -> BudgetExceeded | None:
         """The refusal, if that is what `error` stands for."""
-        if error is None or error.__traceback__ is None or isinstance(error, BudgetExceeded):
+        if error is None or error.__traceback__ is None:
             return None
         if type(error) is RuntimeError:  # from the same native call, with nothing run since
             last = _last(error.__traceback__)
             is_ours = (last.tb_frame.f_code, last.tb_lasti) == self._place and work == self._work
-        else:
-            is_ours = _wraps_refusal(error)
+        else:  # the compiler's errors quote their cause
+            problem = str(self._error).partition("\n")[0]
+            is_ours = type(error).__module__.startswith("torch.") and problem in str(error)
         if not is_ours:
             return None
         self._error.__suppress_context__ = True
@@ -39,9 +40,3 @@ def _last(entry: TracebackType) -> TracebackType:
     while entry.tb_next:
         entry = entry.tb_next
     return entry
-
-
-def _wraps_refusal(error: BaseException | None) -> bool:
-    while error is not None and type(error).__module__.startswith("torch."):
-        error = error.__context__
-    return isinstance(error, BudgetExceeded)
