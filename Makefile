@@ -91,7 +91,8 @@ versions:
 version-torch-%: $(BIN)/uv
 	tools/make_venv.sh .venv-torch-$* '$(patsubst $*:%,%,$(filter $*:%,$(PAIRS)))' all 'torch==$*.*'
 	.venv-torch-$*/bin/elbowroom build
-	$(call run_suites,.venv-torch-$*,$(TORCH_SUITES) $(TRITON))
+	$(call run_suites,.venv-torch-$*,$(TORCH_SUITES))
+	.venv-torch-$*/bin/python -m pytest -m '' $(TRITON)
 
 version-jax: version-jax-newest version-jax-flax version-jax-0.11
 

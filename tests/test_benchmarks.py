@@ -246,6 +246,7 @@ def test_a_budget_that_is_passed_in_silence_is_no_fit(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.long
 def test_inductor_compiles_a_graph_for_each_budget_and_its_buffers_count():
     torch.compiler.reset()
     rows, wide, depth = 1024, 64, 6

@@ -409,6 +409,7 @@ def test_a_limit_on_the_resident_size(python):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.long
 def test_the_command_fits_with_inexact_what_it_refuses_without(python, tmp_path):
     source = f"""{TRAINING}
     torch.save(train(), "gradient.pt")

@@ -130,6 +130,7 @@ def test_an_inner_block_names_the_outer_tier(folder):
     assert "offloaded to an outer block's tier" in str(inner.report)
 
 
+@pytest.mark.long
 def test_thinning_keeps_each_reading_with_what_was_in_the_tier_then(folder):
     model, _ = build()
     fit, x = er.budget(offload=folder, device="cpu"), torch.ones(256)

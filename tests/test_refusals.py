@@ -207,6 +207,7 @@ def test_after_backward_the_step_is_not_said_to_be_before_it():
     assert "the rest of the block has not run" in str(refusal(er.budget(extra="32MB"), step))
 
 
+@pytest.mark.long
 def test_under_a_limit_what_else_is_in_the_process_misleads_no_refusal(python):
     python(
         """
@@ -261,6 +262,7 @@ def test_an_object_that_cannot_be_read_does_not_replace_the_refusal():
     assert error.least_bytes >= 4 * WEIGHT
 
 
+@pytest.mark.long
 def test_a_trace_for_the_report_gives_way_under_a_limit(python):
     python(
         """

@@ -47,7 +47,13 @@ def step(model, scope):
     return train(model, scope)
 
 
-@pytest.mark.parametrize("block", [Block, Joined, Scattered, Attention, Stateful])
+@pytest.mark.parametrize(
+    "block",
+    [
+        Attention,
+        *[pytest.param(one, marks=pytest.mark.long) for one in (Joined, Scattered, Stateful)],
+    ],
+)
 def test_every_kernel_is_recognised_and_the_bits_are_the_same(block, kernels):
     assert check_storm(partial(blocks, block, 2, 8), step).recomputed_ops
     assert kernels
